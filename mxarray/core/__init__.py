@@ -1,0 +1,1 @@
+"""Values: elements, formats, layouts, groups, quantized tensors and keys."""

@@ -1,0 +1,65 @@
+"""Explicit random keys: two 32-bit words for Threefry-2x32, held in an int64 tensor of shape (2,)."""
+
+import torch
+
+from mxarray.core.errors import as_int, describe
+
+_WORD = 0xFFFFFFFF
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+# The first counter word keeps the children of `split` apart from those of `fold_in`.
+_SPLIT, _FOLD_IN = 0, 1
+
+
+def threefry(key: torch.Tensor, first: torch.Tensor | int, second: torch.Tensor | int) -> torch.Tensor:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The two output words are on a new last axis."""
+    k0, k1 = key[0] & _WORD, key[1] & _WORD
+    schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
+    a, b = (first + k0) & _WORD, (second + k1) & _WORD
+    for step in range(1, 6):
+        for bits in _ROTATIONS[(step - 1) % 2]:
+            a = (a + b) & _WORD
+            b = ((b << bits) & _WORD | b >> (32 - bits)) ^ a
+        a = (a + schedule[step % 3]) & _WORD
+        b = (b + schedule[(step + 1) % 3] + step) & _WORD
+    return torch.stack([a, b], dim=-1)
+
+
+def check_key(operation: str, key: object) -> None:
+    if not isinstance(key, torch.Tensor) or key.dtype != torch.int64 or key.shape != (2,):
+        raise TypeError(
+            f"{operation}: key must be an int64 tensor of shape (2,), got {describe(key)}. "
+            "Make one with mx.random.key(seed)."
+        )
+
+
+def _words(operation: str, name: str, value: int | torch.Tensor) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        if value.ndim != 0 or value.is_floating_point() or value.is_complex():
+            raise TypeError(f"{operation}: {name} must be one integer, got {describe(value)}.")
+        value = value.long()
+        return torch.stack([value >> 32 & _WORD, value & _WORD])
+    if not isinstance(value, int):
+        value = as_int(operation, name, value)
+    if not -(2**63) <= value < 2**64:
+        raise ValueError(f"{operation}: {name} must fit in 64 bits, got {value}.")
+    return torch.tensor([value // 2**32 % 2**32, value % 2**32])
+
+
+def key(seed: int | torch.Tensor) -> torch.Tensor:
+    """The key of a 64-bit seed."""
+    return _words("random.key", "seed", seed)
+
+
+def split(key: torch.Tensor, num: int = 2) -> torch.Tensor:
+    """`num` independent keys, as the rows of a tensor."""
+    check_key("random.split", key)
+    if not 0 <= as_int("random.split", "num", num) <= _WORD:
+        raise ValueError(f"random.split: num must be from 0 to 2**32 - 1, got {num}.")
+    return threefry(key, _SPLIT, torch.arange(num, device=key.device))
+
+
+def fold_in(key: torch.Tensor, data: int | torch.Tensor) -> torch.Tensor:
+    """A key derived from `key` and an integer, such as a step number."""
+    check_key("random.fold_in", key)
+    high, low = _words("random.fold_in", "data", data).to(key.device)
+    return threefry(key, high + _FOLD_IN, low)

@@ -1,0 +1,37 @@
+"""Packing of 4- and 6-bit codes along the last dimension, as a little-endian bit stream."""
+
+import torch
+
+_CODES_PER_UNIT = {4: 2, 6: 4, 8: 1}
+
+
+def padding(length: int, bits: int) -> int:
+    """The zero codes that fill up a row of `length` codes to whole bytes."""
+    return 0 if bits == 8 else int(-length % _CODES_PER_UNIT[bits])
+
+
+def packed_length(length: int, bits: int) -> int:
+    return (length + padding(length, bits)) * bits // 8
+
+
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Pack one uint8 code per element."""
+    if bits == 8:
+        return codes.contiguous()
+    codes = torch.nn.functional.pad(codes, (0, padding(codes.shape[-1], bits)))
+    if bits == 4:
+        return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
+    a, b, c, d = (codes[..., i::4] for i in range(4))
+    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], dim=-1).flatten(-2)
+
+
+def unpack(data: torch.Tensor, bits: int, length: int) -> torch.Tensor:
+    """The first `length` codes of each row, one uint8 each."""
+    if bits == 8:
+        return data
+    if bits == 4:
+        codes = [data & 15, data >> 4]
+    else:
+        a, b, c = (data[..., i::3] for i in range(3))
+        codes = [a & 63, a >> 6 | (b & 15) << 2, b >> 4 | (c & 3) << 4, c >> 2]
+    return torch.stack(codes, dim=-1).flatten(-2)[..., :length]

@@ -1,0 +1,217 @@
+"""The immutable quantized value."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+
+from mxarray.core import packing
+from mxarray.core.formats import Format
+from mxarray.core.groups import Groups
+from mxarray.core.layouts import ND, Layout
+from mxarray.core.record import from_key
+from mxarray.core.torch_internals import register_node
+
+METHODS: dict[str, Callable[..., Any]] = {}
+"""Methods that need a gradient rule or a backend. The top level fills this in."""
+
+_CHILDREN = ("data", "scales", "global_scale", "zero_point", "groups", "_link")
+_STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding")
+
+
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+class QuantizedTensor:
+    """Codes, their scales, and what is needed to read them. A pytree, not a tensor subclass.
+
+    Made by `mx.quantize` or `QuantizedTensor.from_parts`. The shape is derived from `data`,
+    so that it stays right when vmap adds or removes a dimension.
+    """
+
+    data: torch.Tensor
+    """uint8 codes, packed along the stored last dimension. `mT` leaves them as they are."""
+    scales: torch.Tensor
+    """E8M0 bytes, in the logical shape with the blocked axis replaced by the block count."""
+    global_scale: torch.Tensor | None
+    zero_point: torch.Tensor | None
+    groups: Groups | None
+    """The split of the stored rows."""
+    format: Format
+    axis: int
+    """The blocked axis, counted from the end."""
+    dtype: torch.dtype
+    """The dtype of the source, and the default of results."""
+    layout: Layout
+    scale_layout: str
+    transposed: bool
+    """Whether the last two axes are swapped relative to `data`."""
+    _padding: int
+    # Four bytes expanded to the logical shape. Consumers send their cotangent here, and
+    # `quantize` passes it on to the source. None when no gradient is tracked.
+    _link: torch.Tensor | None
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("QuantizedTensor: make one with mx.quantize or QuantizedTensor.from_parts.")
+
+    @staticmethod
+    def from_parts(
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        format: Format,
+        *,
+        axis: int = -1,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        groups: Groups | None = None,
+    ) -> "QuantizedTensor":
+        """Wrap existing codes and scales, without copying them.
+
+        `data` is uint8 or the element's own torch dtype, and `scales` is uint8 or `float8_e8m0fnu`.
+        Give `shape` when packing has padded the last dimension. `dtype` is the default dtype of results.
+        """
+        result: QuantizedTensor = METHODS["from_parts"](data, scales, format, axis, shape, dtype, groups)
+        return result
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = list(self.data.shape)
+        shape[-1] = shape[-1] * 8 // self.format.element.storage_bits - self._padding
+        if self.transposed:
+            shape[-2], shape[-1] = shape[-1], shape[-2]
+        return torch.Size(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def group_axis(self) -> int | None:
+        """The axis that `groups` splits."""
+        if self.groups is None:
+            return None
+        return -1 if self.transposed else -2
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of codes and scales."""
+        parts = (self.data, self.scales, self.global_scale, self.zero_point)
+        return sum(part.numel() * part.element_size() for part in parts if part is not None)
+
+    @property
+    def mT(self) -> "QuantizedTensor":
+        """The value with its last two axes swapped. Copies nothing."""
+        if self.ndim < 2:
+            raise ValueError(f"mT: needs at least 2 dimensions, got shape {tuple(self.shape)}.")
+        return evolve(
+            self,
+            scales=self.scales.mT,
+            axis={-1: -2, -2: -1}.get(self.axis, self.axis),
+            transposed=not self.transposed,
+            _link=None if self._link is None else self._link.mT,
+        )
+
+    def to(self, device: torch.device | str) -> "QuantizedTensor":
+        """The same value on another device."""
+        result: QuantizedTensor = METHODS["to"](self, device)
+        return result
+
+    def __getitem__(self, index: Any) -> "QuantizedTensor":
+        result: QuantizedTensor = METHODS["index"](self, index)
+        return result
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __matmul__(self, other: "Operand") -> torch.Tensor:
+        result: torch.Tensor = METHODS["matmul"](self, other)
+        return result
+
+    def __rmatmul__(self, other: "Operand") -> torch.Tensor:
+        result: torch.Tensor = METHODS["matmul"](other, self)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unflatten, _flatten(evolve(self, _link=None))
+
+    def __repr__(self) -> str:
+        if not isinstance(self.data, torch.Tensor):
+            return f"QuantizedTensor({self.format}, data={self.data!r})"
+        fields = [f"{self.format}", f"shape={tuple(self.shape)}", f"axis={self.axis}", f"dtype={self.dtype}"]
+        if self.groups is not None:
+            fields.append(f"groups={len(self.groups)}")
+        if self.device.type != "cpu":
+            fields.append(f"device='{self.device}'")
+        return f"QuantizedTensor({', '.join(fields)})"
+
+
+Operand: TypeAlias = torch.Tensor | QuantizedTensor
+
+_FIELDS = (*_CHILDREN, *_STATIC, "format", "layout")
+
+
+def _build(fields: dict[str, Any]) -> QuantizedTensor:
+    q = object.__new__(QuantizedTensor)
+    for name in _FIELDS:
+        object.__setattr__(q, name, fields.get(name))
+    return q
+
+
+def assemble(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    format: Format,
+    axis: int,
+    columns: int,
+    dtype: torch.dtype,
+    groups: Groups | None,
+) -> QuantizedTensor:
+    """An untransposed value whose last axis has `columns` elements, unchecked."""
+    return _build(
+        {
+            "data": data,
+            "scales": scales,
+            "groups": groups,
+            "format": format,
+            "axis": axis,
+            "dtype": dtype,
+            "layout": ND,
+            "scale_layout": "plain",
+            "transposed": False,
+            "_padding": packing.padding(columns, format.element.storage_bits),
+        }
+    )
+
+
+def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
+    """A copy with some fields changed, unchecked."""
+    return _build({name: changes[name] if name in changes else getattr(q, name) for name in _FIELDS})
+
+
+def stored(q: QuantizedTensor) -> QuantizedTensor:
+    """`q` in the orientation of its data."""
+    return q.mT if q.transposed else q
+
+
+def map_parts(function: Callable[[torch.Tensor], torch.Tensor], q: QuantizedTensor) -> QuantizedTensor:
+    """Apply a change of device or of leading dimensions to codes and scales alike. Drops the link."""
+    return evolve(q, data=function(q.data), scales=function(q.scales), _link=None)
+
+
+def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:
+    # torch treats None as a leaf, and vmap rejects it, so absent children are left out.
+    present = tuple([name for name in _CHILDREN if getattr(q, name) is not None])
+    static = tuple([getattr(q, name) for name in _STATIC])
+    return [getattr(q, name) for name in present], (present, static, q.format._key, q.layout._key)
+
+
+def _unflatten(children: Iterable[Any], context: Any) -> QuantizedTensor:
+    present, static, format, layout = context
+    fields = dict(zip((*present, *_STATIC), (*children, *static), strict=True))
+    return _build({**fields, "format": from_key(format), "layout": from_key(layout)})
+
+
+register_node(QuantizedTensor, _flatten, _unflatten)

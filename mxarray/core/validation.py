@@ -1,0 +1,97 @@
+"""Checks of values on entry to an operation.
+
+Transforms rebuild a pytree from any leaves they like, so a value that was valid when it was made may
+no longer be. The kernels rely on these checks to stay in bounds.
+"""
+
+import torch
+
+from mxarray.core import blocking, packing
+from mxarray.core.errors import check_float_tensor, describe
+from mxarray.core.groups import Groups, check_ends
+from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.core.torch_internals import is_concrete
+
+
+def check_quantized(operation: str, q: object) -> None:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{operation}: needs a QuantizedTensor, got {describe(q)}. Call mx.quantize first.")
+    for name, part in (("data", q.data), ("scales", q.scales)):
+        if not isinstance(part, torch.Tensor) or part.dtype != torch.uint8:
+            raise TypeError(f"{operation}: {name} of {q.format} must be uint8, got {describe(part)}.")
+    rank = max(-q.axis, 2 if q.transposed or q.groups is not None else 1)
+    if min(q.data.ndim, q.scales.ndim) < rank:
+        raise ValueError(
+            f"{operation}: data and scales need at least {rank} dimensions here, got shapes "
+            f"{tuple(q.data.shape)} and {tuple(q.scales.shape)}. Map over leading, unblocked axes only."
+        )
+    if q.scales.device != q.device:
+        raise ValueError(
+            f"{operation}: data and scales must be on one device, got {q.device} and {q.scales.device}."
+        )
+    if q.groups is not None:
+        _check_own_groups(operation, q, q.groups)
+    q = stored(q)
+    shape, bits = q.shape, q.format.element.storage_bits
+    if shape[-1] < 0 or packing.packed_length(shape[-1], bits) != q.data.shape[-1]:
+        raise ValueError(
+            f"{operation}: rows of {q.data.shape[-1]} bytes do not hold whole units of {bits}-bit codes. "
+            "FP4 packs two codes in a byte, and FP6 four in three bytes."
+        )
+    expected = blocking.scale_shape(shape, q.format, q.axis, q.groups)
+    if q.scales.shape != expected:
+        raise ValueError(
+            f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs scales "
+            f"of shape {expected}, got {tuple(q.scales.shape)}."
+        )
+
+
+def _check_own_groups(operation: str, q: QuantizedTensor, groups: Groups) -> None:
+    ends = groups.ends
+    # vmap gives the groups the leading dimensions that it gives the data.
+    batch = q.shape[:-2][: ends.ndim - 1]
+    if ends.ndim == 0 or ends.shape[:-1] != batch or ends.shape[-1] == 0 or ends.dtype != torch.int64:
+        raise ValueError(
+            f"{operation}: the groups of a tensor of shape {tuple(q.shape)} need one int64 end each, got "
+            f"{describe(ends)}. To map over a grouped tensor, use mx.vmap."
+        )
+    if ends.device != q.device:
+        raise ValueError(
+            f"{operation}: data and groups must be on one device, got {q.device} and {ends.device}."
+        )
+
+
+def check_operand(operation: str, name: str, value: Operand) -> None:
+    if isinstance(value, QuantizedTensor):
+        check_quantized(operation, value)
+    else:
+        check_float_tensor(operation, name, value)
+
+
+def check_same_device(operation: str, **values: Operand | None) -> None:
+    devices = {name: value.device for name, value in values.items() if value is not None}
+    if len(set(devices.values())) > 1:
+        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"{operation}: needs one device, got {found}. Move them with .to(device).")
+
+
+def groups_for(operation: str, groups: Groups, rows: int, device: torch.device) -> Groups:
+    """`groups`, checked and on the operands' device. Groups made on the host serve any device."""
+    if not isinstance(groups, Groups):
+        raise TypeError(
+            f"{operation}: groups must be an mx.Groups, got {describe(groups)}. "
+            "Use mx.Groups.from_counts or mx.Groups.from_ends."
+        )
+    ends = groups.ends
+    if ends.ndim != 1 or ends.shape[0] == 0 or ends.dtype != torch.int64:
+        raise ValueError(f"{operation}: groups need one int64 end each, got {describe(ends)}.")
+    if ends.device == device:
+        return groups
+    if not ends.is_cpu:
+        raise ValueError(
+            f"{operation}: groups must be on the CPU or on the operands' device, {device}, got "
+            f"{ends.device}. Move them with groups.to(device)."
+        )
+    if is_concrete(ends):
+        check_ends(operation, ends.tolist(), rows)
+    return groups.to(device)

@@ -1,0 +1,88 @@
+"""A weight's two quantized copies, and keeping them for many calls."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+
+from mxarray import recipes
+from mxarray.core.errors import check_float_tensor, describe
+from mxarray.core.keys import check_key, split
+from mxarray.core.record import from_key
+from mxarray.core.tensor import Operand
+from mxarray.core.torch_internals import register_node
+from mxarray.recipe import Recipe
+from mxarray.transforms.quantization import quantize_many
+from mxarray.transforms.tracing import traceable
+
+
+@attrs.frozen(init=False, eq=False)
+class PreparedWeight:
+    """A frozen weight, from `mx.prepare`. A pytree."""
+
+    forward: Operand
+    """Blocked along K."""
+    dgrad: Operand
+    """Blocked along N."""
+    recipe: Recipe
+
+    def __init__(self, forward: Operand, dgrad: Operand, recipe: Recipe) -> None:
+        object.__setattr__(self, "forward", forward)
+        object.__setattr__(self, "dgrad", dgrad)
+        object.__setattr__(self, "recipe", recipe)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.forward.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.forward.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.forward.nbytes + self.dgrad.nbytes
+
+    def to(self, device: torch.device | str) -> "PreparedWeight":
+        return PreparedWeight(self.forward.to(device), self.dgrad.to(device), self.recipe)
+
+
+def _flatten(w: PreparedWeight) -> tuple[list[Any], Any]:
+    return [w.forward, w.dgrad], w.recipe._key
+
+
+def _unflatten(copies: Iterable[Any], recipe: Any) -> PreparedWeight:
+    forward, dgrad = copies
+    return PreparedWeight(forward, dgrad, from_key(recipe))
+
+
+register_node(PreparedWeight, _flatten, _unflatten)
+
+
+def check_recipe(operation: str, recipe: object, key: object) -> None:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"{operation}: recipe must be one such as mx.recipes.mxfp8, got {describe(recipe)}.")
+    if key is not None:
+        check_key(operation, key)
+
+
+@traceable
+def prepare(
+    w: torch.Tensor, recipe: Recipe = recipes.mxfp8, key: torch.Tensor | None = None
+) -> PreparedWeight:
+    """Quantize a weight `[K, N]` or `[G, K, N]` once, for many calls of `mx.project`. It gets no gradient."""
+    check_float_tensor("prepare", "w", w)
+    check_recipe("prepare", recipe, key)
+    if w.ndim not in (2, 3):
+        raise ValueError(f"prepare: w must be [K, N] or [G, K, N], got shape {tuple(w.shape)}.")
+    keys = [None] * 6 if key is None else split(key, 6)
+    flipped = w.stride(-2) < w.stride(-1)
+    k_axis, n_axis = (-1, -2) if flipped else (-2, -1)
+    requests = [(recipe.forward.rhs, k_axis, keys[1]), (recipe.dgrad.rhs, n_axis, keys[3])]
+    forward, dgrad = quantize_many(w.detach().mT if flipped else w.detach(), requests)
+    return PreparedWeight(forward.mT, dgrad.mT, recipe) if flipped else PreparedWeight(forward, dgrad, recipe)

@@ -1,0 +1,1 @@
+"""Operations without gradient rules: argument checks, shape rules, vmap rules and dispatch."""

@@ -1,0 +1,1 @@
+from mxarray.primitives.backends.reference import BACKEND as BACKEND

@@ -1,0 +1,33 @@
+"""The definition of every primitive, in plain torch on any device."""
+
+from collections.abc import Sequence
+
+import torch
+
+from mxarray.core.encoding import Encoding
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.primitives.backends.base import Backend
+from mxarray.primitives.backends.reference import products, scaling
+
+
+class Reference(Backend):
+    name = "reference"
+    device_type = None
+
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
+    ) -> list[QuantizedTensor]:
+        return [scaling.quantize(x, groups, encoding) for encoding in encodings]
+
+    def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+        return scaling.dequantize(q, dtype)
+
+    def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        return products.matmul(a, b, bias, dtype)
+
+    def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
+        return products.grouped_matmul(a, b, groups, dtype)
+
+
+BACKEND = Reference()

@@ -1,0 +1,55 @@
+"""Rounding to an element type, by looking up each value's two neighbours in the type's table."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from mxarray.core.elements import Element
+
+
+class _Tables(NamedTuple):
+    values: torch.Tensor
+    """By code."""
+    magnitudes: torch.Tensor
+    """The non-negative finite values, ascending."""
+    codes: torch.Tensor
+    """The codes of `magnitudes`, then those of their negatives."""
+
+
+@functools.cache
+def _tables(element: Element, device: torch.device) -> _Tables:
+    values = [element.value(code) for code in range(1 << element.storage_bits)]
+    code_of = {
+        (abs(value), math.copysign(1, value)): code
+        for code, value in enumerate(values[: 1 << element.bits])
+        if abs(value) <= element.max
+    }
+    magnitudes = sorted(size for size, sign in code_of if sign > 0)
+    codes = [code_of.get((size, sign), code_of[size, 1]) for sign in (1, -1) for size in magnitudes]
+    return _Tables(
+        torch.tensor(values, dtype=torch.float32, device=device),
+        torch.tensor(magnitudes, dtype=torch.float32, device=device),
+        torch.tensor(codes, dtype=torch.uint8, device=device),
+    )
+
+
+def encode(scaled: torch.Tensor, element: Element, rounding: str) -> torch.Tensor:
+    """The uint8 codes of float32 values that are not NaN. Overflow saturates."""
+    _, magnitudes, codes = _tables(element, scaled.device)
+    size, negative = scaled.abs().clamp(max=element.max).contiguous(), scaled.signbit()
+    lower = (torch.bucketize(size, magnitudes, right=True) - 1).clamp(max=len(magnitudes) - 2)
+    # Exact, because neighbours are a power of two apart.
+    fraction = (size - magnitudes[lower]) / (magnitudes[lower + 1] - magnitudes[lower])
+    if rounding == "nearest":
+        up = (fraction > 0.5) | ((fraction == 0.5) & (codes[lower] % 2 == 1))
+    elif rounding == "away":
+        up = fraction >= 0.5
+    else:
+        up = torch.where(negative, size > magnitudes[lower], fraction == 1)
+    return codes[lower + up + negative * len(magnitudes)]
+
+
+def decode(codes: torch.Tensor, element: Element) -> torch.Tensor:
+    return _tables(element, codes.device).values[codes.long()]

@@ -1,0 +1,84 @@
+"""Which backend runs a call."""
+
+import functools
+import importlib
+import threading
+import warnings
+from typing import Any
+
+import torch
+
+from mxarray.core.errors import CapabilityError, FallbackWarning, check_choice, describe
+from mxarray.primitives.backends.base import Backend
+
+NAMES = ("reference", "cpu")
+
+
+class _Choice(threading.local):
+    """The forced backend and the `check` flag. Not a ContextVar, which Dynamo cannot guard on."""
+
+    def __init__(self) -> None:
+        self.value: tuple[str | None, bool] = (None, False)
+
+
+choice = _Choice()
+_warned: set[str] = set()
+
+
+class backend:
+    """A context in which one backend runs every call, also in the backward pass of those calls.
+
+    `name` is `"reference"`, `"cpu"`, or None to let the tensors' device decide. A forced backend
+    raises `mx.CapabilityError` for a call that it has no kernel for, instead of falling back.
+    With `check=True`, group sizes on an accelerator are read and checked, which makes the host wait.
+    """
+
+    def __init__(self, name: str | None = None, check: bool = False) -> None:
+        if name is not None:
+            check_choice("backend", "name", name, NAMES)
+        if not isinstance(check, bool):
+            raise TypeError(f"backend: check must be True or False, got {describe(check)}.")
+        self._value = (name, check)
+        self._outer: list[tuple[str | None, bool]] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(choice.value)
+        choice.value = self._value
+
+    def __exit__(self, *_: object) -> None:
+        choice.value = self._outer.pop()
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    """Import a backend on first use."""
+    result: Backend = importlib.import_module(f"mxarray.primitives.backends.{name}").BACKEND
+    return result
+
+
+def select(primitive: str, device: torch.device, *operands: Any, **params: Any) -> Backend:
+    forced = choice.value[0]
+    name = forced or device.type
+    if name == "meta":
+        return load("reference")
+    reason: str | None = f"there are no kernels for {device.type} tensors"
+    if name in NAMES:
+        candidate = load(name)
+        if candidate.device_type in (None, device.type):
+            reason = candidate.refusal(primitive, *operands, **params)
+        else:
+            reason = f"the {name} backend needs {candidate.device_type} tensors, got them on {device}"
+        if reason is None:
+            return candidate
+    if forced:
+        raise CapabilityError(
+            f"{primitive}: {reason}. Remove mx.backend({forced!r}) to run this call on 'reference'."
+        )
+    message = (
+        f"{primitive} runs on the slow 'reference' backend: {reason}. "
+        "Use `with mx.backend('reference')` to accept that without a warning."
+    )
+    if message not in _warned:
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warned.add(message)
+    return load("reference")

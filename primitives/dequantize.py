@@ -1,0 +1,47 @@
+"""Decoding of a quantized tensor."""
+
+from typing import Any
+
+import torch
+
+from mxarray.core.groups import wrap_ends
+from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
+from mxarray.primitives.axes import swap_with_rows, zero_past_groups
+from mxarray.primitives.primitive import Context, Primitive, Tensors
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    (values,) = _DEQUANTIZE(stored(q), dtype=dtype)
+    return values.mT if q.transposed else values
+
+
+def _decode(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    if q.ndim == 1:
+        return context.backend.dequantize(map_parts(lambda part: part[None], q), dtype)[0]
+    if q.groups is not None and q.groups.ends.ndim > 1:  # a result of vmap, with a split for each example
+        values = q.data.new_empty(q.shape, dtype=dtype)
+        for index, ends in enumerate(q.groups.ends):
+            example = map_parts(lambda part, index=index: part[index], q)  # type: ignore[misc]
+            values[index] = _decode(context, evolve(example, groups=wrap_ends(ends)), dtype)
+        return values
+    context.check_groups(q.groups, q.shape[-2])
+    if q.axis >= -2:
+        return context.backend.dequantize(q, dtype)
+    values = context.backend.dequantize(swap_with_rows(q, q.axis, -2), dtype).transpose(q.axis, -2)
+    return zero_past_groups(values, q.groups).contiguous()
+
+
+def _run(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> Tensors:
+    return [_decode(context, q, dtype)]
+
+
+def _shapes(_: Context, q: QuantizedTensor, dtype: torch.dtype) -> Tensors:
+    return [q.data.new_empty(q.shape, dtype=dtype)]
+
+
+def _fold(operands: tuple[Any, ...], _: list[bool]) -> tuple[Any, ...] | None:
+    groups = operands[0].groups
+    return operands if groups is None or groups.ends.ndim == 1 else None
+
+
+_DEQUANTIZE = Primitive("dequantize", _run, _shapes, _fold)

@@ -1,0 +1,175 @@
+"""Runs a pair of gradient rules as one node of torch's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.torch_internals import TreeSpec, is_tracked, tree_flatten, tree_unflatten
+from mxarray.primitives.backends import selection
+
+
+def is_value(node: object) -> bool:
+    """A quantized tensor has one cotangent, so to the rules it is one leaf."""
+    return isinstance(node, QuantizedTensor)
+
+
+def carrier(value: object) -> torch.Tensor | None:
+    """The tensor through which the cotangent of a leaf flows."""
+    if isinstance(value, QuantizedTensor):
+        return value._link
+    return value if isinstance(value, torch.Tensor) and value.is_floating_point() else None
+
+
+def is_wanted(value: object) -> bool:
+    tensor = carrier(value)
+    return tensor is not None and is_tracked(tensor)
+
+
+def unlinked(value: Any) -> Any:
+    return evolve(value, _link=None) if isinstance(value, QuantizedTensor) else value
+
+
+class _Skeleton:
+    """A pytree without its tensors, which autograd must own for hooks and version checks to work."""
+
+    def __init__(self, leaves: list[Any], tree: TreeSpec) -> None:
+        self._tree = tree
+        self._others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+        self.size = len(leaves) - len(self._others)
+
+    def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
+        rest, count = iter(tensors), self.size + len(self._others)
+        leaves = [self._others[i] if i in self._others else next(rest) for i in range(count)]
+        return tree_unflatten(leaves, self._tree)
+
+
+def _take_apart(tree: Any) -> tuple[list[torch.Tensor], _Skeleton]:
+    leaves, spec = tree_flatten(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], _Skeleton(leaves, spec)
+
+
+def _positions(values: Sequence[Any]) -> list[int | None]:
+    """Where each value's carrier is among the tensors of all of them."""
+    positions: list[int | None] = []
+    count = 0
+    for value in values:
+        # The link is the last leaf of a quantized tensor.
+        count += len(_take_apart(value)[0]) if is_value(value) else isinstance(value, torch.Tensor)
+        positions.append(None if carrier(value) is None else count - 1)
+    return positions
+
+
+class _Call:
+    """The state of one application. Holds structures, never tensors."""
+
+    inputs: _Skeleton
+    input_positions: list[int | None]
+    outputs: _Skeleton
+    output_tree: TreeSpec
+    output_positions: list[int | None]
+    output_types: list[tuple[torch.Size, torch.dtype, torch.device] | None]
+    residuals: _Skeleton
+
+    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        self.name, self.forward, self.backward = name, forward, backward
+        self.choice = selection.choice.value
+
+
+def _linked(value: Any, batched_like: Callable[[torch.device], torch.Tensor]) -> Any:
+    if not isinstance(value, QuantizedTensor):
+        return value
+    return evolve(value, _link=batched_like(value.device).to(value.dtype).expand(value.shape))
+
+
+class _Rules(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def zero(device: torch.device) -> torch.Tensor:
+            # Under vmap this is batched if any input is. An unbatched link would sum the batch's cotangents.
+            zeros = [tensor.new_zeros((), dtype=torch.float32).to(device) for tensor in tensors]
+            return sum(zeros[1:], zeros[0])
+
+        out, residuals = call.forward([unlinked(value) for value in call.inputs.fill(tensors)])
+        values, call.output_tree = tree_flatten(out, is_leaf=is_value)
+        values = [_linked(value, zero) for value in values]
+        call.output_positions = _positions(values)
+        call.output_types = [None if carrier(v) is None else (v.shape, v.dtype, v.device) for v in values]
+        outputs, call.outputs = _take_apart(values)
+        leaves, tree = tree_flatten(residuals, is_leaf=is_value)
+        saved, call.residuals = _take_apart(tree_unflatten([unlinked(leaf) for leaf in leaves], tree))
+        # Autograd treats an input that is handed back as a view, which could not be changed in place.
+        outputs = [t.detach() if any(t is given for given in tensors) else t for t in outputs]
+        token = tensors[0].new_zeros((), dtype=torch.float32)
+        return (*outputs, token, *[tensor.detach() for tensor in saved])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.call = call = inputs[0]
+        count = call.outputs.size
+        constants = [t for i, t in enumerate(output[:count]) if i not in call.output_positions]
+        ctx.mark_non_differentiable(*constants, *output[count + 1 :])
+        ctx.save_for_backward(*output[count:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call: _Call = ctx.call
+        with selection.backend(*call.choice):
+            token, *saved = ctx.saved_tensors
+            leaves = []
+            for position, kind in zip(call.output_positions, call.output_types, strict=True):
+                cotangent = None if position is None else cotangents[position]
+                if cotangent is None and kind is not None:
+                    cotangent = torch.zeros(kind[0], dtype=kind[1], device=kind[2])
+                leaves.append(cotangent)
+            with torch.no_grad():
+                results = call.backward(call.residuals.fill(saved), tree_unflatten(leaves, call.output_tree))
+        sources = [token, *[cotangent for cotangent in cotangents if cotangent is not None]]
+        gradients: list[torch.Tensor | None] = [None] * call.inputs.size
+        for position, result in zip(call.input_positions, results, strict=True):
+            if position is not None and result is not None:
+                guarded = torch.is_grad_enabled()
+                gradients[position] = _FirstOrder.apply(call.name, result, *sources) if guarded else result
+        return (None, *gradients)
+
+
+class _FirstOrder(torch.autograd.Function):
+    """An identity on a gradient that raises when differentiated, where torch would give zero.
+
+    It depends on the rule's cotangents and, through the token, on all its inputs.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(name: str, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.rule_name = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> None:
+        raise RuntimeError(
+            f"{ctx.rule_name}: a second derivative was requested, but a custom_vjp defines only the first. "
+            "Use mx.stop_gradient on the gradient, or write this step with plain torch operations."
+        )
+
+
+def apply_rules(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any], values: list[Any]
+) -> Any:
+    """Call `forward(values) -> (out, residuals)` and return `out`.
+
+    Autograd later calls `backward(residuals, cotangent)`, which returns a cotangent or None for each value.
+    """
+    call = _Call(name, forward, backward)
+    tensors, call.inputs = _take_apart(values)
+    call.input_positions = _positions(values)
+    results = _Rules.apply(call, *tensors)
+    return tree_unflatten(call.outputs.fill(results[: call.outputs.size]), call.output_tree)

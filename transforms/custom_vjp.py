@@ -1,0 +1,212 @@
+"""Functions with explicit gradient rules."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from mxarray.core.errors import as_int, describe
+from mxarray.core.groups import Groups
+from mxarray.core.record import Record
+from mxarray.core.tensor import QuantizedTensor
+from mxarray.core.torch_internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from mxarray.transforms.autograd import apply_rules, carrier, is_value, is_wanted
+from mxarray.transforms.tracing import traceable
+
+T = TypeVar("T")
+
+
+class _Definition:
+    """A function and its rules. Compiled code guards on its identity, so new rules recompile."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        nondiff: tuple[int, ...],
+        rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
+        needs_grad: bool = False,
+    ) -> None:
+        self.function, self.nondiff, self.rules, self.needs_grad = function, nondiff, rules, needs_grad
+        self.name = getattr(function, "__name__", "custom_vjp").lstrip("_")
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self.function)
+        except ValueError:  # a builtin, such as torch.round
+            return None
+
+
+class custom_vjp(Generic[T]):
+    """A function whose gradient is a pair of rules, as in `jax.custom_vjp`.
+
+    Arguments and results are pytrees. The arguments at `nondiff_argnums` get no cotangent and are
+    handed to the backward rule. Tensors that the function captures get no gradient, so pass them in.
+    """
+
+    def __init__(self, fn: Callable[..., T], nondiff_argnums: Sequence[int] = ()) -> None:
+        if not callable(fn):
+            raise TypeError(f"custom_vjp: needs a function, got {describe(fn)}.")
+        if not isinstance(nondiff_argnums, Sequence):
+            raise TypeError(f"custom_vjp: nondiff_argnums must be a tuple, got {describe(nondiff_argnums)}.")
+        nondiff = sorted({as_int("custom_vjp", "each of nondiff_argnums", i) for i in nondiff_argnums})
+        functools.update_wrapper(self, fn, updated=())
+        self._definition = _Definition(fn, tuple(nondiff))
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any], needs_grad: bool = False) -> None:
+        """Set the rules: `fwd(*args) -> (out, residuals)`, `bwd(*nondiff, residuals, cotangent) -> tuple`.
+
+        `bwd` returns a cotangent for each differentiable argument, in that argument's structure. None
+        stands for zero. The cotangent of a `QuantizedTensor` is a plain tensor of its shape.
+
+        With `needs_grad=True`, both rules take a further first argument: a tuple that says, for each
+        differentiable argument, whether its gradient is wanted.
+        """
+        if not (callable(fwd) and callable(bwd)):
+            raise TypeError(f"defvjp: needs two functions, got {describe(fwd)} and {describe(bwd)}.")
+        old = self._definition
+        self._definition = _Definition(old.function, old.nondiff, (fwd, bwd), needs_grad)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        result: T = _call(self._definition, args, kwargs)
+        return result
+
+
+class _Slot(NamedTuple):
+    """What the cotangent of one leaf must look like."""
+
+    shape: torch.Size | None
+    wanted: bool
+
+
+def _positional(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    signature = definition.signature
+    if signature is not None and (kwargs or len(args) < len(signature.parameters)):
+        bound = signature.bind(*args, **kwargs)
+        given = set(kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, {name: value for name, value in bound.kwargs.items() if name in given}
+    if kwargs:
+        raise TypeError(
+            f"{definition.name}: the rules of a custom_vjp take arguments by position, but "
+            f"{', '.join(kwargs)} can only be a keyword. Make it a positional parameter."
+        )
+    if any(not 0 <= index < len(args) for index in definition.nondiff):
+        raise ValueError(
+            f"{definition.name}: nondiff_argnums must be from 0 to {len(args) - 1} for {len(args)} "
+            f"arguments, got {definition.nondiff}."
+        )
+    return args
+
+
+def _is_leaf(node: object) -> bool:
+    return isinstance(node, (QuantizedTensor, Record))
+
+
+@traceable
+def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, nondiff = definition.name, definition.nondiff
+    if definition.rules is None:
+        raise RuntimeError(f"{name}: this custom_vjp has no rules yet. Call .defvjp(fwd, bwd) first.")
+    fwd, bwd = definition.rules
+    args = _positional(definition, args, kwargs)
+    if not torch.is_grad_enabled():
+        return definition.function(*args)
+    values, tree = tree_flatten(args, is_leaf=_is_leaf)
+    if not any(is_wanted(value) for value in values):
+        return definition.function(*args)
+
+    def slot(value: Any) -> _Slot:
+        has_shape = is_value(value) or carrier(value) is not None
+        return _Slot(value.shape if has_shape else None, is_wanted(value))
+
+    # By argument: the structure, and a slot for each leaf.
+    arguments = [tree_flatten(arg, is_leaf=_is_leaf) for arg in args]
+    layouts = [(spec, [slot(leaf) for leaf in leaves]) for leaves, spec in arguments]
+    differentiable = [index for index in range(len(args)) if index not in nondiff]
+    needs = tuple(any(slot.wanted for slot in layouts[index][1]) for index in differentiable)
+    prefix = (needs,) if definition.needs_grad else ()
+
+    def forward(leaves: list[Any]) -> tuple[Any, Any]:
+        given = tree_unflatten(leaves, tree)
+        pair = fwd(*prefix, *given)
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(
+                f"{name}: the forward rule must return (output, residuals), got {_structure(pair)}. "
+                "Return `out, None` if it saves nothing."
+            )
+        return pair[0], ([given[index] for index in nondiff], pair[1])
+
+    def backward(saved: Any, cotangent: Any) -> list[torch.Tensor | None]:
+        results = bwd(*prefix, *saved[0], saved[1], cotangent)
+        if not isinstance(results, (tuple, list)) or len(results) != len(differentiable):
+            raise TypeError(
+                f"{name}: the backward rule must return a tuple with one cotangent for each of its "
+                f"{len(differentiable)} differentiable arguments, got {_structure(results)}. "
+                "Use None for zero, and `(g,)` for a single one."
+            )
+        by_index = dict(zip(differentiable, results, strict=True))
+        return [
+            leaf
+            for index, (spec, slots) in enumerate(layouts)
+            for leaf in _checked(
+                f"{name}: the cotangent of argument {index}", by_index.get(index), spec, slots
+            )
+        ]
+
+    return apply_rules(name, forward, backward, values)
+
+
+def _structure(tree: Any) -> str:
+    def show(leaf: Any) -> Any:
+        shape = leaf.shape if isinstance(leaf, (torch.Tensor, QuantizedTensor, _Slot)) else None
+        if shape is None:
+            return None if isinstance(leaf, _Slot) else leaf
+        return f"{'QuantizedTensor' if is_value(leaf) else 'Tensor'}{list(shape)}"
+
+    return repr(tree_map(show, tree, is_leaf=lambda node: _is_leaf(node) or isinstance(node, _Slot)))
+
+
+def _is_slot(node: object) -> bool:
+    return isinstance(node, _Slot)
+
+
+def _match(expected: Any, found: Any) -> list[Any] | None:
+    """The leaves of `found` in the order of `expected`, or None if the structures differ."""
+    if found is None:
+        return [None] * len(tree_leaves(expected, is_leaf=_is_slot))
+    if isinstance(expected, _Slot):
+        return [found]
+    if isinstance(expected, Groups):
+        return [None]
+    if isinstance(expected, dict) and isinstance(found, dict) and expected.keys() == found.keys():
+        pairs = [(expected[key], found[key]) for key in expected]
+    else:
+        left, left_spec = tree_flatten(expected, is_leaf=lambda node: node is not expected)
+        right, right_spec = tree_flatten(found, is_leaf=lambda node: node is not found)
+        if left_spec != right_spec:
+            return None
+        pairs = list(zip(left, right, strict=True))
+    parts = [_match(*pair) for pair in pairs]
+    return None if any(part is None for part in parts) else [leaf for part in parts for leaf in part or ()]
+
+
+def _checked(subject: str, cotangent: Any, spec: Any, slots: list[_Slot]) -> list[torch.Tensor | None]:
+    if cotangent is None:
+        return [None] * len(slots)
+    expected = tree_unflatten(slots, spec)
+    leaves = _match(expected, cotangent)
+    if leaves is None or not all(map(_fits, slots, leaves)):
+        raise TypeError(
+            f"{subject} must be None or have its structure and shapes, in floating point: "
+            f"{_structure(expected)}, got {_structure(cotangent)}."
+        )
+    return [leaf if slot.wanted else None for slot, leaf in zip(slots, leaves, strict=True)]
+
+
+def _fits(slot: _Slot, leaf: Any) -> bool:
+    if leaf is None or slot.shape is None:
+        return True
+    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.shape == slot.shape

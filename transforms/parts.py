@@ -1,0 +1,82 @@
+"""Wrapping existing codes, and moving a quantized tensor between devices."""
+
+from collections.abc import Sequence
+
+import torch
+
+from mxarray.core import elements, packing
+from mxarray.core.errors import as_int, check_dtype, describe, negative_axis
+from mxarray.core.formats import Format
+from mxarray.core.groups import Groups, check_ends
+from mxarray.core.tensor import QuantizedTensor, assemble, evolve, map_parts
+from mxarray.core.torch_internals import is_concrete
+from mxarray.core.validation import check_quantized, groups_for
+from mxarray.transforms.custom_vjp import custom_vjp
+from mxarray.transforms.tracing import traceable
+
+_NAME = "QuantizedTensor.from_parts"
+_TORCH_DTYPES: dict[elements.Element, torch.dtype] = {
+    elements.e4m3: torch.float8_e4m3fn,
+    elements.e5m2: torch.float8_e5m2,
+    elements.e2m1: torch.float4_e2m1fn_x2,
+    elements.int8: torch.int8,
+}
+
+
+def _as_bytes(name: str, part: torch.Tensor, own_dtype: torch.dtype | None) -> torch.Tensor:
+    if not isinstance(part, torch.Tensor) or part.dtype not in (torch.uint8, own_dtype):
+        allowed = "torch.uint8" if own_dtype is None else f"torch.uint8 or {own_dtype}"
+        raise TypeError(f"{_NAME}: {name} must be a tensor of {allowed}, got {describe(part)}.")
+    return part.detach().view(torch.uint8)
+
+
+@traceable
+def from_parts(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    format: Format,
+    axis: int,
+    shape: Sequence[int] | None,
+    dtype: torch.dtype,
+    groups: Groups | None,
+) -> QuantizedTensor:
+    if not isinstance(format, Format):
+        raise TypeError(f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}.")
+    check_dtype(_NAME, "dtype", dtype)
+    data = _as_bytes("data", data, _TORCH_DTYPES.get(format.element))
+    scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
+    axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
+    columns = data.shape[-1] * 8 // bits
+    if shape is not None:
+        shape = tuple(as_int(_NAME, "each length in shape", length) for length in shape)
+        if not shape or shape[-1] < 0 or data.shape != (*shape[:-1], packing.packed_length(shape[-1], bits)):
+            raise ValueError(
+                f"{_NAME}: data must be the shape {shape} with its last dimension packed at {bits} bits "
+                f"a code, got {tuple(data.shape)}."
+            )
+        columns = shape[-1]
+    if groups is not None and data.ndim > 1:
+        groups = groups_for(_NAME, groups, data.shape[-2], data.device)
+        if groups.ends.is_cpu and is_concrete(groups.ends):
+            check_ends(_NAME, groups.ends.tolist(), data.shape[-2])
+    q = assemble(data, scales, format, axis, columns, dtype, groups)
+    check_quantized(_NAME, q)
+    return q
+
+
+def _moved(q: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+    groups = None if q.groups is None else q.groups.to(device)
+    return evolve(map_parts(lambda part: part.to(device), q), groups=groups)
+
+
+_move = custom_vjp(_moved, nondiff_argnums=(1,))
+_move.defvjp(lambda q, device: (_moved(q, device), q.device), lambda _, source, g: (g.to(source),))
+
+
+@traceable
+def to(q: QuantizedTensor, device: torch.device | str) -> QuantizedTensor:
+    if not isinstance(device, (torch.device, str, int)):
+        raise TypeError(
+            f"QuantizedTensor.to: needs a device, got {describe(device)}. For a dtype, use mx.dequantize."
+        )
+    return _move(q, torch.device(device))

@@ -1,0 +1,102 @@
+"""The boundary with torch.compile.
+
+Dynamo silently drops the backward rule of an autograd Function that it traces under `grad` or `vmap`.
+So it traces none of the library: a `traceable` function enters the graph whole, and the later stages of
+the compiler run it as ordinary Python on fake tensors.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from mxarray.core.record import Record, from_key
+from mxarray.core.torch_internals import constant_under_compile, nonstrict_trace, register_node, tree_map
+from mxarray.primitives.backends import selection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_OBJECT = "mx.object"
+# Functions and other objects that compiled graphs refer to, by identity.
+_OBJECTS: dict[int, object] = {}
+
+
+class _Constant:
+    """A pytree without leaves that carries plain values into a graph."""
+
+    def __init__(self, plain: Any) -> None:
+        self.plain = plain
+
+
+def _flatten(constant: _Constant) -> tuple[list[Any], Any]:
+    return [], constant.plain
+
+
+def _unflatten(_: Any, plain: Any) -> _Constant:
+    return _Constant(plain)
+
+
+register_node(_Constant, _flatten, _unflatten)
+
+
+@constant_under_compile
+def _remember(value: object, identity: int) -> int:
+    """Dynamo runs this once, while tracing. Asking it for `identity` makes it guard on the object."""
+    _OBJECTS[id(value)] = value
+    return id(value)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_to_plain(item) for item in value])
+    if value is None or isinstance(value, (str, int, float, torch.dtype, torch.device)):
+        return value
+    if isinstance(value, slice):
+        return ("mx.slice", value.start, value.stop, value.step)
+    return ("mx.ellipsis",) if value is Ellipsis else (_OBJECT, _remember(value, id(value)))
+
+
+def _from_plain(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    if value[:1] == (_OBJECT,):
+        return _OBJECTS[value[1]]
+    if value[:1] == ("mx.slice",):
+        return slice(*value[1:])
+    return Ellipsis if value == ("mx.ellipsis",) else tuple(_from_plain(item) for item in value)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, Record)
+
+
+def _pack(leaf: Any) -> Any:
+    if isinstance(leaf, (torch.Tensor, int, float)):
+        return leaf
+    return _Constant(_to_plain(leaf._key if isinstance(leaf, Record) else leaf))
+
+
+def _unpack(leaf: Any) -> Any:
+    return from_key(_from_plain(leaf.plain)) if isinstance(leaf, _Constant) else leaf
+
+
+def _enter(packed: Any) -> Any:
+    function, choice, args, kwargs = tree_map(_unpack, packed, is_leaf=lambda v: isinstance(v, _Constant))
+    with selection.backend(*choice):
+        return function(*args, **kwargs)
+
+
+def traceable(function: Callable[P, T]) -> Callable[P, T]:
+    """Let `function`, from pytrees to a pytree of tensors, be called in compiled code."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        call = (function, selection.choice.value, args, kwargs)
+        result: T = nonstrict_trace(_enter)(tree_map(_pack, call, is_leaf=_is_record))
+        return result
+
+    return wrapper
