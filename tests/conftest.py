@@ -1,0 +1,28 @@
+import hypothesis
+import pytest
+import torch
+
+import mxarray as mx
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    deadline=None,  # the first use of a format compiles its kernels
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.register_profile("thorough", hypothesis.settings.get_profile("quick"), max_examples=2000)
+hypothesis.settings.load_profile("quick")  # --hypothesis-profile=thorough overrides this
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    """Run the test once with each backend forced. The value is the backend's name."""
+    with mx.backend(request.param):
+        yield request.param
