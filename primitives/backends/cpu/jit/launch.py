@@ -1,0 +1,79 @@
+"""Running kernels over numbered tasks, on as many threads as torch uses."""
+
+import array
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import I64
+
+Step = tuple[int, Sequence[int]]
+"""A kernel's address and its arguments."""
+
+_ELEMENTS_PER_THREAD = 1 << 16
+_PROCESS = os.getpid()
+
+
+def worker_source() -> str:
+    """Claims tasks until none is left, and runs every step of the job on each.
+
+    A job is int64 words: the next task, the task count, the job's size in bytes, and for each step its
+    kernel, its size in bytes and its arguments.
+    """
+    k = Kernel()
+    count, end = k.load(k.address + 8, I64), k.address + k.load(k.address + 16, I64)
+    task = k.variable(k.fetch_add(k.address, 1))
+    with k.repeat(lambda: task.value < count):
+        step = k.variable(k.address + 24)
+        with k.repeat(lambda: step.value < end):
+            k.call_kernel(k.load(step.value, I64), step.value + 16, task.value)
+            step.value += k.load(step.value + 8, I64)
+        task.value = k.fetch_add(k.address, 1)
+    return k.finish()
+
+
+@functools.cache
+def _worker() -> Callable[[int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiler.load(worker_source()))
+
+
+@functools.cache
+def _openmp() -> Callable[..., None] | None:
+    """The entry to torch's own thread pool.
+
+    Its threads spin for a while after each torch operation, so a second pool would compete with them.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel
+
+
+def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
+    """Run the steps, in order, on each task. `elements` sizes the job, to keep a small one on one thread."""
+    job = array.array("q", (0, tasks, 0))
+    for kernel, arguments in steps:
+        job.extend((kernel, 8 * len(arguments) + 16, *arguments))
+    job[2] = 8 * len(job)
+    address, worker = job.buffer_info()[0], _worker()
+    threads = torch.get_num_threads()
+    if min(threads, tasks, elements // _ELEMENTS_PER_THREAD) < 2:
+        worker(address)
+    elif os.getpid() == _PROCESS and (parallel := _openmp()):  # OpenMP's threads do not survive a fork
+        parallel(worker, address, threads, 0)
+    else:
+        helpers = [threading.Thread(target=worker, args=(address,)) for _ in range(min(threads, tasks) - 1)]
+        try:
+            for helper in helpers:
+                helper.start()
+        finally:
+            worker(address)
+            for helper in filter(threading.Thread.is_alive, helpers):
+                helper.join()

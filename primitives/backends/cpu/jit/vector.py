@@ -1,0 +1,143 @@
+"""LLVM scalars and vectors with Python operators, so that a kernel reads like array code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+
+Type: TypeAlias = Any
+Number: TypeAlias = "Value | int | float"
+
+
+def width_of(scalar: Type) -> int:
+    return int(scalar.width) if isinstance(scalar, ir.IntType) else {F16: 16, F32: 32}[scalar]
+
+
+def vector_type(scalar: Type, lanes: int | None) -> Type:
+    return scalar if lanes is None else ir.VectorType(scalar, lanes)
+
+
+def constant(builder: Any, scalar: Type, number: int | float, lanes: int | None = None) -> "Value":
+    one = ir.Constant(scalar, number if isinstance(scalar, ir.IntType) else float(number))
+    return Value(builder, one if lanes is None else ir.Constant(ir.VectorType(scalar, lanes), [one] * lanes))
+
+
+def call(builder: Any, name: str, result: Type, *operands: Any) -> Any:
+    """Call an intrinsic or a C library function."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        function = ir.Function(builder.module, ir.FunctionType(result, [o.type for o in operands]), name)
+    return builder.call(function, operands)
+
+
+def _operator(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable[["Value", Number], "Value"]:
+    def apply(self: "Value", other: Number) -> "Value":
+        a, b = self.paired(other)
+        emit = getattr(self.builder, on_floats if self.is_float else on_ints)
+        return Value(self.builder, emit(b.ir, a.ir) if swap else emit(a.ir, b.ir))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[["Value", Number], "Value"]:
+    def apply(self: "Value", other: Number) -> "Value":
+        a, b = self.paired(other)
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Value(self.builder, emit(symbol, a.ir, b.ir))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. Scalars and Python numbers broadcast.
+
+    Integers compare as signed, and shift right and divide as unsigned. A comparison with NaN is false.
+    """
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+        is_vector = isinstance(value.type, ir.VectorType)
+        self.scalar: Type = value.type.element if is_vector else value.type
+        self.lanes: int | None = value.type.count if is_vector else None
+        self.is_float = not isinstance(self.scalar, ir.IntType)
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swap=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("A kernel's value is not known while it is generated. Use `where` or `Kernel.when`.")
+
+    def _new(self, value: Any) -> "Value":
+        return Value(self.builder, value)
+
+    def paired(self, other: Number) -> tuple["Value", "Value"]:
+        """Both operands, in one type."""
+        if not isinstance(other, Value):
+            return self, constant(self.builder, self.scalar, other, self.lanes)
+        lanes = self.lanes or other.lanes
+        return self.splat(lanes), other.splat(lanes)
+
+    def splat(self, lanes: int | None) -> "Value":
+        if lanes is None or self.lanes == lanes:
+            return self
+        single = self.builder.insert_element(
+            ir.Constant(ir.VectorType(self.scalar, 1), None), self.ir, I32(0)
+        )
+        return self._new(single).take([0] * lanes)
+
+    def take(self, indices: Sequence[int], second: "Value | None" = None) -> "Value":
+        """Pick lanes, from this vector followed by `second`."""
+        mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
+        return self._new(self.builder.shuffle_vector(self.ir, (self if second is None else second).ir, mask))
+
+    def view(self, scalar: Type) -> "Value":
+        """The same bits as another type. The lane count follows."""
+        lanes = self.lanes and self.lanes * width_of(self.scalar) // width_of(scalar)
+        return self._new(self.builder.bitcast(self.ir, vector_type(scalar, lanes)))
+
+    def to(self, scalar: Type, signed: bool = False) -> "Value":
+        """Convert each lane. Floats truncate toward zero on the way to integers."""
+        if scalar == self.scalar:
+            return self
+        wider, to_float = width_of(scalar) > width_of(self.scalar), not isinstance(scalar, ir.IntType)
+        if self.is_float:
+            name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
+        else:
+            name = "sitofp" if to_float else ("sext" if signed else "zext") if wider else "trunc"
+        return self._new(getattr(self.builder, name)(self.ir, vector_type(scalar, self.lanes)))
+
+    def where(self, chosen: Number, otherwise: Number) -> "Value":
+        """`chosen` where this mask holds. One of the two must be a `Value`."""
+        if isinstance(chosen, Value):
+            a, b = chosen.splat(self.lanes).paired(otherwise)
+        elif isinstance(otherwise, Value):
+            b, a = otherwise.splat(self.lanes).paired(chosen)
+        else:
+            raise TypeError("where: two Python numbers leave the type open.")
+        return self._new(self.builder.select(self.ir, a.ir, b.ir))
+
+    def min(self, other: Number) -> "Value":
+        """A NaN in `self` stays."""
+        return (self > other).where(other, self)
+
+    def max(self, other: Number) -> "Value":
+        """A NaN in `self` stays."""
+        return (self < other).where(other, self)
+
+    def abs(self) -> "Value":
+        return (self.view(I32) & 0x7FFFFFFF).view(F32)
+
+    def largest(self) -> "Value":
+        """The unsigned maximum over the lanes of an integer vector."""
+        name = f"llvm.vector.reduce.umax.v{self.lanes}i{width_of(self.scalar)}"
+        return self._new(call(self.builder, name, self.scalar, self.ir))

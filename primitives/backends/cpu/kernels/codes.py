@@ -1,0 +1,104 @@
+"""Vector code that rounds to, decodes and packs an element type."""
+
+from mxarray.core.elements import Element, Integer, Minifloat
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
+from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
+
+
+def _binades(k: Kernel, size: Value, element: Element) -> tuple[Value, Value, int]:
+    """The float32 exponent bits of the binade that each size rounds in, its first code, its mantissa bits.
+
+    Codes count steps from zero, so code = first code + size / step. Subnormals use the first normal binade.
+    """
+    if isinstance(element, Minifloat):
+        mantissa, lowest = element.mantissa_bits, 128 - element.bias
+        exponent = (size.view(I32) & INFINITY_BITS).max(lowest << 23)
+        return exponent, (exponent >> 23 - mantissa) - (lowest << mantissa), mantissa
+    exponent = k.constant(I32, element.emax + 127 << 23, size.lanes)
+    return exponent, k.constant(I32, 0, size.lanes), element.precision
+
+
+def encode(k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str) -> Value:
+    """The codes, one a byte, of scaled float32 magnitudes. `nonzero` holds where the input was not zero."""
+    size = size.min(element.max)
+    exponent, first, mantissa = _binades(k, size, element)
+    if rounding == "nearest":
+        # The sum's last place is one step, so the addition rounds, and its low bits are the code.
+        code = (size + (exponent + (23 - mantissa << 23) + first).view(F32)).view(I32)
+    else:
+        steps = size * ((254 + mantissa << 23) - exponent).view(F32)
+        whole = steps.to(I32)
+        fraction = steps - whole.to(F32)
+        if rounding == "away":
+            up = fraction >= 0.5
+        else:
+            up = negative & ((fraction > 0) | (steps.equals(0) & nonzero))
+        code = first + whole + up.to(I32)
+    code = code.to(I8)
+    if isinstance(element, Integer):
+        return negative.where(0 - code, code) & (1 << element.bits) - 1
+    if isinstance(element, Minifloat) and element.specials == "fnuz":
+        negative = negative & code.differs(0)
+    return negative.where(code | 1 << element.bits - 1, code)
+
+
+def decode(codes: Value, element: Element) -> Value:
+    """The float32 values of codes that are held in 16-bit lanes."""
+    if isinstance(element, Integer):
+        half = 1 << element.bits - 1
+        return (((codes & 2 * half - 1) ^ half) - half).to(F32) * 2.0**-element.fraction_bits
+    if not isinstance(element, Minifloat):
+        raise NotImplementedError(element)
+    # Lay the fields into a wider float, subnormals included, and correct the bias. Half precision is the
+    # first choice: converting its subnormals is fast, while multiplying float32's is not.
+    sign_bit, mantissa = element.bits - 1, element.mantissa_bits
+    in_half = element.exponent_bits < 5 or (element.exponent_bits == 5 and element.specials == "ieee")
+    top, fraction_bits, infinity = (15, 10, 0x7C00) if in_half else (31, 23, INFINITY_BITS)
+    codes = codes.to(I16 if in_half else I32)
+    size = codes & (1 << sign_bit) - 1
+    bits = size << fraction_bits - mantissa
+    nan = infinity | 1 << fraction_bits - 1
+    if element.specials == "nan":
+        bits = (size > element.max_code).where(nan, bits)
+    elif element.specials == "fnuz":
+        bits = (codes & (2 << sign_bit) - 1).equals(1 << sign_bit).where(nan, bits)
+    elif element.specials == "ieee" and element.exponent_bits != 5:
+        bits = (size > element.max_code).where(bits | infinity, bits)
+    bits = bits | (codes << top - sign_bit & 1 << top)
+    if in_half:
+        return bits.view(F16).to(F32) * 2.0 ** (15 - element.bias)
+    return bits.view(F32) * 2.0**64 * 2.0 ** (63 - element.bias)
+
+
+def _packed_size(count: Value | None, bits: int) -> Value | None:
+    """The bytes of `count` codes with their padding."""
+    if count is None or bits == 8:
+        return count
+    return (count + 1) // 2 if bits == 4 else (count + 3) // 4 * 3
+
+
+def store_codes(k: Kernel, row: Value, column: Value, codes: Value, bits: int, count: Value | None) -> None:
+    """Pack and store one code a byte. `column` is a multiple of 4, and lanes past `count` hold zero."""
+    if bits == 4:
+        pairs = codes.view(I16)
+        codes = (pairs | pairs >> 4).to(I8)
+    elif bits == 6:
+        fours = codes.view(I32)
+        fours = (fours & 0x003F003F) | (fours >> 2 & 0x0FC00FC0)
+        fours = (fours & 0xFFF) | (fours >> 4 & 0xFFF000)
+        codes = fours.view(I8).take([i for i in range(codes.lanes or 0) if i % 4 < 3])
+    k.store(row + column * bits // 8, codes, _packed_size(count, bits))
+
+
+def load_codes(k: Kernel, row: Value, column: Value, bits: int, lanes: int, count: Value | None) -> Value:
+    """Load and unpack to 16-bit lanes. Bits above the code's own are arbitrary."""
+    data = k.load(row + column * bits // 8, I8, lanes * bits // 8, _packed_size(count, bits))
+    if bits == 4:
+        pairs = data.to(I32)
+        return (pairs | pairs << 12).view(I16)
+    if bits == 6:
+        fours = data.take([i // 4 * 3 + min(i % 4, 2) for i in range(lanes)]).view(I32)
+        fours = (fours & 0xFFF) | (fours << 4 & 0x0FFF0000)
+        data = ((fours & 0x003F003F) | (fours << 2 & 0x3F003F00)).view(I8)
+    return data.to(I16)

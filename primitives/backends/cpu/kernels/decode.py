@@ -1,0 +1,87 @@
+"""The decoding kernel. It fills a window of each matrix, so it serves `dequantize` and GEMM panels alike."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from mxarray.core.formats import Format
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import I1, I8, I32, I64, Value
+from mxarray.primitives.backends.cpu.kernels import codes, e8m0, floats
+from mxarray.primitives.backends.cpu.kernels.quantize import lanes_for
+
+# A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
+_SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
+
+
+class Arguments(NamedTuple):
+    data: Any
+    scales: Any
+    out: Any
+    rows: Any
+    row_bytes: Any
+    scale_rows: Any
+    scale_columns: Any
+    scale_index: Any
+    """The int64 scale row of each row, or 0 where blocks do not restart at groups."""
+    live_rows: Any
+    """Rows from here on decode to zero."""
+    top: Any
+    bottom: Any
+    left: Any
+    """A multiple of 32."""
+    right: Any
+    out_stride: Any
+    band: Any
+    """Rows a task."""
+    band_count: Any
+    alarm: Any
+    """A watching kernel sets this byte if a value is unsafe in a bfloat16 GEMM."""
+
+
+def source(format: Format, axis: int, dtype: torch.dtype, watch: bool) -> str:
+    k = Kernel()
+    a = k.arguments(Arguments)
+    element, lanes, size = format.grid, lanes_for(format.block, axis), dtype.itemsize
+    limit = torch.finfo(dtype).max
+    has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
+    matrix, top = k.task // a.band_count, a.top + k.task % a.band_count * a.band
+    unsafe = k.variable(k.constant(I1, 0, lanes))
+
+    with k.loop(top, (top + a.band).min(a.bottom)) as row:
+        out = a.out + (matrix * (a.bottom - a.top) + row - a.top) * a.out_stride * size
+        with k.when(row >= a.live_rows):
+            k.clear(out, (a.right - a.left) * size)
+        with k.when(row < a.live_rows):
+            scale_row = k.variable(row if axis == -1 else row // format.block)
+            with k.when(a.scale_index.differs(0)):
+                scale_row.value = k.load(a.scale_index + row * 8, I64)
+            scales = a.scales + (matrix * a.scale_rows + scale_row.value) * a.scale_columns
+            data = a.data + (matrix * a.rows + row) * a.row_bytes
+
+            def body(column: Value, count: Value | None) -> None:
+                if axis == -1:
+                    byte = k.load(scales + column // format.block, I8)
+                else:
+                    byte = k.load(scales + column, I8, lanes, count)
+                elements = codes.decode(
+                    codes.load_codes(k, data, column, element.storage_bits, lanes, count), element
+                )
+                exact = elements * e8m0.value(byte.to(I32))
+                values = exact.min(limit).max(-limit)
+                if has_infinity:
+                    values = elements.abs().equals(math.inf).where(exact, values)
+                if watch:
+                    tiny = (exact.abs() < _SMALLEST_SAFE) & exact.differs(0)
+                    unsafe.value |= tiny | (exact.abs() > _LARGEST_SAFE)
+                    result = (values.view(I32) >> 16).to(floats.bits_type(dtype))  # exact, unless unsafe
+                else:
+                    result = floats.narrow(values, dtype)
+                k.store(out + (column - a.left) * size, result, None if count is None else count * size)
+
+            k.vectors(a.left, a.right, lanes, body)
+    if watch:
+        with k.when(unsafe.value.largest()):
+            k.store(a.alarm, k.constant(I8, 1))
+    return k.finish()

@@ -1,0 +1,38 @@
+"""Vectors of torch's float dtypes, which memory holds as integer bits."""
+
+import torch
+
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I16, I32, Type, Value
+
+INFINITY_BITS = 0x7F800000
+
+
+def bits_type(dtype: torch.dtype) -> Type:
+    return I32 if dtype == torch.float32 else I16
+
+
+def load_bits(
+    k: Kernel, row: Value, column: Value, dtype: torch.dtype, lanes: int, count: Value | None
+) -> Value:
+    size = None if count is None else count * dtype.itemsize
+    return k.load(row + column * dtype.itemsize, bits_type(dtype), lanes, size)
+
+
+def magnitude(bits: Value, dtype: torch.dtype) -> Value:
+    """The bits without the sign. As integers they sort by size, with NaN last."""
+    return bits & ((1 << 8 * dtype.itemsize - 1) - 1)
+
+
+def widen(bits: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.float16:
+        return bits.view(F16).to(F32)
+    return (bits.to(I32) << 16 if dtype == torch.bfloat16 else bits).view(F32)
+
+
+def narrow(values: Value, dtype: torch.dtype) -> Value:
+    """Round float32 to nearest, ties to even."""
+    if dtype == torch.float16:
+        return values.to(F16).view(I16)
+    bits = values.view(I32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16) if dtype == torch.bfloat16 else bits

@@ -1,0 +1,152 @@
+"""What is particular to the generated kernels: targets, threads, the cache and memory bounds."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import mxarray as mx
+from mxarray.core.encoding import Encoding
+from mxarray.primitives.backends.cpu import memory
+from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.kernels import decode, quantize
+
+AGREE = """
+import torch, mxarray as mx
+torch.manual_seed(0)
+x = (torch.randn(300, 517) * 2.0 ** torch.randint(-20, 12, (300, 1))).to(torch.{dtype})
+def run():
+    results = mx.quantize_many(x, [(f, axis) for f in {formats} for axis in (-1, -2)])
+    return [t for q in results for t in (q.data, q.scales, mx.dequantize(q))]
+with mx.backend("reference"):
+    expected = run()
+with mx.backend("cpu"):
+    assert all(map(torch.equal, run(), expected))
+"""
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_bytes_are_equal_without_avx512():
+    code = AGREE.format(dtype="float16", formats="(mx.mxfp8, mx.mxfp6_e3m2, mx.mxfp4, mx.mxint8)")
+    code += "from mxarray.primitives.backends.cpu.jit.compiler import host\nassert not host().has('avx512f')"
+    run_python(code, ATEN_CPU_CAPABILITY="avx2")
+
+
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.mxfp4])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_kernels_compile_for_aarch64(format, axis):
+    target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    encoding = Encoding(format, axis, "round_up", "nearest")
+    for text in (quantize.source(encoding, torch.float16), decode.source(format, axis, torch.float16, False)):
+        code = compiler.object_code(text, target)
+        assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine
+        assert b"hfsf" not in code and b"sfhf" not in code  # no software conversion of half precision
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
+    text = launch.worker_source()
+    monkeypatch.setenv("MXARRAY_CACHE_DIR", str(tmp_path))
+    code = compiler._cached_object(text)
+    (path,) = tmp_path.iterdir()
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "object_code")
+        assert compiler._cached_object(text) == code
+    path.write_bytes(path.read_bytes()[:100])
+    assert compiler._cached_object(text) == code
+    monkeypatch.setenv("MXARRAY_CACHE_DIR", str(path / "below a file"))
+    assert compiler._cached_object(text) == code
+
+
+def test_kernels_run_in_a_forked_child():
+    run_python("""
+import os, signal, torch, mxarray as mx
+torch.set_num_threads(2)
+x = torch.randn(1024, 1024)
+expected = mx.quantize(x, mx.mxfp8).data.numpy()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    mx.quantize(x, mx.mxfp4)
+    os._exit(0 if (mx.quantize(x, mx.mxfp8).data.numpy() == expected).all() else 1)
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_results_do_not_depend_on_the_thread_count(openmp, monkeypatch):
+    if not openmp:
+        monkeypatch.setattr(launch, "_openmp", lambda: None)
+    x, groups, before = torch.randn(700, 9000), mx.Groups.from_counts([1, 0, 650]), torch.get_num_threads()
+
+    def run():
+        results = mx.quantize_many(x, [(mx.mxfp4, -1), (mx.mxfp8, -2)], groups=groups)
+        return [t for q in results for t in (q.data, q.scales, mx.dequantize(q))]
+
+    with mx.backend("reference"):
+        expected = run()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            assert all(map(torch.equal, run(), expected))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_calls_from_several_threads_do_not_share_scratch_space():
+    inputs = [(torch.randn(200, 256), torch.randn(2, 256, 300)) for _ in range(4)]
+
+    def run(pair):
+        return mx.project(pair[0].bfloat16(), pair[1], mx.Groups.from_counts([90, 110]))
+
+    expected = list(map(run, inputs))
+    with ThreadPoolExecutor(4) as pool:
+        for got, want in zip(pool.map(run, inputs * 5), expected * 5, strict=True):
+            torch.testing.assert_close(got, want)
+
+
+def fenced(shape, dtype, at_end):
+    """A tensor with an inaccessible page right after it, or right before it."""
+    size, page = torch.Size(shape).numel() * dtype.itemsize, mmap.PAGESIZE
+    body = -(-size // page) * page
+    area = torch.frombuffer(mmap.mmap(-1, body + 2 * page), dtype=torch.uint8).fill_(0xFF)
+    for offset in (0, page + body):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(area.data_ptr() + offset), page, 0) == 0
+    start = page + (body - size if at_end else 0)
+    return area[start : start + size].view(dtype).view(shape)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e3m2, mx.mxfp4])
+def test_kernels_stay_inside_their_buffers(format, at_end, monkeypatch):
+    monkeypatch.setattr(memory, "empty", lambda shape, dtype: fenced(shape, dtype, at_end))
+    monkeypatch.setattr(memory, "_scratch", memory._Scratch())
+    for rows, columns in [(1, 1), (3, 31), (33, 33), (65, 4099)]:
+        x = fenced((rows, columns), torch.bfloat16, at_end).normal_()
+        for groups in (None, mx.Groups.from_counts([rows // 2, 0, rows // 3])):
+            requests = [(format, -1), (format, -2)]
+            with mx.backend("reference"):
+                expected = [mx.dequantize(q) for q in mx.quantize_many(x, requests, groups=groups)]
+            found = [mx.dequantize(q) for q in mx.quantize_many(x, requests, groups=groups)]
+            assert all(map(torch.equal, found, expected))
+
+
+def test_a_block_that_fits_no_vector_falls_back_or_raises():
+    x, format = torch.randn(4, 20), mx.Format(mx.e4m3, 5)
+    with mx.backend("cpu"), pytest.raises(mx.CapabilityError, match="multiple of 8"):
+        mx.quantize(x, format)
+    with pytest.warns(mx.FallbackWarning, match="multiple of 8"):
+        assert mx.quantize(x, format).scales.shape == (4, 4)
