@@ -27,6 +27,9 @@ def _normalized(item: Any) -> Any:
         item = torch.as_tensor(item) if len(item) else torch.zeros(0, dtype=torch.int64)
         if item.ndim == 1:
             return item
+    elif isinstance(item, torch.Tensor):
+        if not (item.is_floating_point() or item.dtype == torch.bool):
+            return as_int(_NAME, "an index", item)
     elif not isinstance(item, bool) and hasattr(item, "__index__"):
         return as_int(_NAME, "an index", item)
     raise IndexError(
@@ -66,7 +69,8 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
         return evolve(map_parts(lambda part: _pick(part, position, item), q), axis=new_axis, groups=groups)
     if q.groups is not None:
         if drops:
-            raise IndexError(f"{_NAME}: a grouped tensor stays a matrix. Use {item}:{item + 1} for {item}.")
+            span = f"{item}:{item + 1 or ''}"
+            raise IndexError(f"{_NAME}: a grouped tensor stays a matrix. Use {span} for {item}.")
         if q.transposed:
             return _index_axis(q.mT, q.ndim - 1, item).mT
     bits = q.format.element.storage_bits

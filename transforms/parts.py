@@ -18,6 +18,8 @@ _NAME = "QuantizedTensor.from_parts"
 _TORCH_DTYPES: dict[elements.Element, torch.dtype] = {
     elements.e4m3: torch.float8_e4m3fn,
     elements.e5m2: torch.float8_e5m2,
+    elements.Minifloat(4, 3, 8, "fnuz"): torch.float8_e4m3fnuz,
+    elements.Minifloat(5, 2, 16, "fnuz"): torch.float8_e5m2fnuz,
     elements.e2m1: torch.float4_e2m1fn_x2,
     elements.int8: torch.int8,
 }
@@ -27,6 +29,8 @@ def _as_bytes(name: str, part: torch.Tensor, own_dtype: torch.dtype | None) -> t
     if not isinstance(part, torch.Tensor) or part.dtype not in (torch.uint8, own_dtype):
         allowed = "torch.uint8" if own_dtype is None else f"torch.uint8 or {own_dtype}"
         raise TypeError(f"{_NAME}: {name} must be a tensor of {allowed}, got {describe(part)}.")
+    if part.layout != torch.strided:
+        raise TypeError(f"{_NAME}: {name} must be a dense tensor. Convert it with .to_dense().")
     return part.detach().view(torch.uint8)
 
 

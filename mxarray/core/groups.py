@@ -58,9 +58,10 @@ class Groups:
         return self.ends.shape[-1]
 
     def __repr__(self) -> str:
-        if isinstance(self.ends, torch.Tensor) and self.ends.is_cpu and is_concrete(self.ends):
+        ends = self.ends
+        if isinstance(ends, torch.Tensor) and ends.ndim > 0 and ends.is_cpu and is_concrete(ends):
             return f"Groups(counts={self.counts.tolist()})"
-        return f"Groups(ends={describe(self.ends)})"
+        return f"Groups(ends={describe(ends)})"
 
 
 def wrap_ends(ends: torch.Tensor) -> Groups:
@@ -73,6 +74,8 @@ def wrap_ends(ends: torch.Tensor) -> Groups:
 def check_ends(operation: str, ends: list[int], rows: int | None = None) -> None:
     """Refuse negative counts, and counts that sum to more than `rows`."""
     for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        if end - start < -(2**63):
+            raise ValueError(f"{operation}: the sum of the counts overflows 64 bits at group {index}.")
         if end < start:
             raise ValueError(
                 f"{operation}: counts must not be negative, so ends must not decrease, but group {index} "

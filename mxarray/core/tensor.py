@@ -1,6 +1,6 @@
 """The immutable quantized value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -126,6 +126,10 @@ class QuantizedTensor:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["QuantizedTensor"]:
+        # Python's default would take the IndexError of a blocked axis for the end, and yield nothing.
+        return iter([self[position] for position in range(len(self))])
+
     def __matmul__(self, other: "Operand") -> torch.Tensor:
         result: torch.Tensor = METHODS["matmul"](self, other)
         return result
@@ -138,7 +142,7 @@ class QuantizedTensor:
         return _unflatten, _flatten(evolve(self, _link=None))
 
     def __repr__(self) -> str:
-        if not isinstance(self.data, torch.Tensor):
+        if not isinstance(self.data, torch.Tensor) or self.data.ndim < 1 + self.transposed:
             return f"QuantizedTensor({self.format}, data={self.data!r})"
         fields = [f"{self.format}", f"shape={tuple(self.shape)}", f"axis={self.axis}", f"dtype={self.dtype}"]
         if self.groups is not None:

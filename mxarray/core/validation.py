@@ -46,11 +46,16 @@ def check_quantized(operation: str, q: object) -> None:
         )
 
 
+def _are_ends(ends: object) -> bool:
+    return (
+        isinstance(ends, torch.Tensor) and ends.dtype == torch.int64 and ends.ndim > 0 and ends.shape[-1] > 0
+    )
+
+
 def _check_own_groups(operation: str, q: QuantizedTensor, groups: Groups) -> None:
     ends = groups.ends
     # vmap gives the groups the leading dimensions that it gives the data.
-    batch = q.shape[:-2][: ends.ndim - 1]
-    if ends.ndim == 0 or ends.shape[:-1] != batch or ends.shape[-1] == 0 or ends.dtype != torch.int64:
+    if not _are_ends(ends) or ends.shape[:-1] != q.shape[:-2][: ends.ndim - 1]:
         raise ValueError(
             f"{operation}: the groups of a tensor of shape {tuple(q.shape)} need one int64 end each, got "
             f"{describe(ends)}. To map over a grouped tensor, use mx.vmap."
@@ -83,7 +88,7 @@ def groups_for(operation: str, groups: Groups, rows: int, device: torch.device) 
             "Use mx.Groups.from_counts or mx.Groups.from_ends."
         )
     ends = groups.ends
-    if ends.ndim != 1 or ends.shape[0] == 0 or ends.dtype != torch.int64:
+    if not _are_ends(ends) or ends.ndim != 1:
         raise ValueError(f"{operation}: groups need one int64 end each, got {describe(ends)}.")
     if ends.device == device:
         return groups
