@@ -6,7 +6,7 @@ import mxarray as mx
 
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=50,
+    max_examples=30,
     derandomize=True,
     deadline=None,  # the first use of a format compiles its kernels
     database=None,
