@@ -18,7 +18,7 @@ from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
 from mxarray.primitives.backends.cpu.kernels import quantize as kernel
 
-_TASK_BYTES = 256 << 10
+_TASK_BYTES = 128 << 10
 
 
 @functools.cache

@@ -146,9 +146,9 @@ class Kernel:
         """Start loading into the second-level cache. Any address is safe."""
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.pointer(address), I32(0), I32(2), I32(1))
 
-    def fetch_add(self, address: Value, amount: int) -> Value:
+    def fetch_add(self, address: Value, amount: Value) -> Value:
         pointer = self.builder.inttoptr(address.ir, I64.as_pointer())
-        return Value(self.builder, self.builder.atomic_rmw("add", pointer, I64(amount), "monotonic"))
+        return Value(self.builder, self.builder.atomic_rmw("add", pointer, amount.ir, "monotonic"))
 
     def call_kernel(self, kernel: Value, arguments: Value, task: Value) -> None:
         self.builder.call(self.builder.inttoptr(kernel.ir, SIGNATURE.as_pointer()), [arguments.ir, task.ir])

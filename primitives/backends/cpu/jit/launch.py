@@ -21,20 +21,22 @@ _PROCESS = os.getpid()
 
 
 def worker_source() -> str:
-    """Claims tasks until none is left, and runs every step of the job on each.
+    """Claims runs of tasks until none is left, and runs every step of the job on each task.
 
-    A job is int64 words: the next task, the task count, the job's size in bytes, and for each step its
-    kernel, its size in bytes and its arguments.
+    A job is int64 words: the next task, the task count, the job's size in bytes, the length of a run,
+    and for each step its kernel, its size in bytes and its arguments.
     """
     k = Kernel()
     count, end = k.load(k.address + 8, I64), k.address + k.load(k.address + 16, I64)
-    task = k.variable(k.fetch_add(k.address, 1))
-    with k.repeat(lambda: task.value < count):
-        step = k.variable(k.address + 24)
-        with k.repeat(lambda: step.value < end):
-            k.call_kernel(k.load(step.value, I64), step.value + 16, task.value)
-            step.value += k.load(step.value + 8, I64)
-        task.value = k.fetch_add(k.address, 1)
+    run = k.load(k.address + 24, I64)
+    first = k.variable(k.fetch_add(k.address, run))
+    with k.repeat(lambda: first.value < count):
+        with k.loop(first.value, (first.value + run).min(count)) as task:
+            step = k.variable(k.address + 32)
+            with k.repeat(lambda: step.value < end):
+                k.call_kernel(k.load(step.value, I64), step.value + 16, task)
+                step.value += k.load(step.value + 8, I64)
+        first.value = k.fetch_add(k.address, run)
     return k.finish()
 
 
@@ -58,12 +60,13 @@ def _openmp() -> Callable[..., None] | None:
 
 def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
     """Run the steps, in order, on each task. `elements` sizes the job, to keep a small one on one thread."""
-    job = array.array("q", (0, tasks, 0))
+    threads = torch.get_num_threads()
+    # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
+    job = array.array("q", (0, tasks, 0, tasks // (8 * threads) + 1))
     for kernel, arguments in steps:
         job.extend((kernel, 8 * len(arguments) + 16, *arguments))
     job[2] = 8 * len(job)
     address, worker = job.buffer_info()[0], _worker()
-    threads = torch.get_num_threads()
     if min(threads, tasks, elements // _ELEMENTS_PER_THREAD) < 2:
         worker(address)
     elif os.getpid() == _PROCESS and (parallel := _openmp()):  # OpenMP's threads do not survive a fork

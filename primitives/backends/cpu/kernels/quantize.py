@@ -48,12 +48,9 @@ class _Quantize:
         self.encoding, self.dtype, self.element = encoding, dtype, encoding.format.grid
         self.block, self.bits = encoding.format.block, floats.bits_type(dtype)
         self.lanes = lanes_for(self.block, encoding.axis)
-        self.matrix, self.band = (
-            k.task // a.strip_count // a.band_count,
-            k.task // a.strip_count % a.band_count,
-        )
+        self.band, self.matrix = k.task % a.band_count, k.task // a.band_count // a.strip_count
         self.top, self.bottom = (k.load(a.bands + self.band * 16 + offset, I64) for offset in (0, 8))
-        self.left = k.task % a.strip_count * a.strip
+        self.left = k.task // a.band_count % a.strip_count * a.strip
         self.right = (self.left + a.strip).min(a.columns)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (k.buffer((_PIECE + LANES) * 4) for _ in range(3))
@@ -161,7 +158,10 @@ class _Quantize:
             with k.loop(self.top, self.bottom) as row:
                 source, target = self.source(row), self.target(row)
 
+                next_band = source + (self.bottom - self.top) * self.a.columns * size
+
                 def write(column: Value, count: Value | None) -> None:
+                    self.prefetch(next_band + column * size)
                     self.encode(source, target, column, count, *self.factors(column - start, LANES))
 
                 k.vectors(start, stop, LANES, write)
