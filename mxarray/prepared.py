@@ -11,9 +11,9 @@ from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.keys import check_key, split
 from mxarray.core.record import from_key
 from mxarray.core.tensor import Operand
-from mxarray.core.torch_internals import register_node
+from mxarray.core.torch_internals import register_node, specialized
 from mxarray.recipe import Recipe
-from mxarray.transforms.quantization import quantize_many
+from mxarray.transforms.quantization import Quantizer, quantize_many
 from mxarray.transforms.tracing import traceable
 
 
@@ -53,7 +53,7 @@ class PreparedWeight:
 
 
 def _flatten(w: PreparedWeight) -> tuple[list[Any], Any]:
-    return [w.forward, w.dgrad], w.recipe._key
+    return [w.forward, w.dgrad], specialized(w.recipe._key)
 
 
 def _unflatten(copies: Iterable[Any], recipe: Any) -> PreparedWeight:
@@ -81,8 +81,12 @@ def prepare(
     if w.ndim not in (2, 3):
         raise ValueError(f"prepare: w must be [K, N] or [G, K, N], got shape {tuple(w.shape)}.")
     keys = [None] * 6 if key is None else split(key, 6)
-    flipped = w.stride(-2) < w.stride(-1)
+    quantizers = recipe.forward.rhs, recipe.dgrad.rhs
+    built_in = all(isinstance(quantizer, Quantizer) for quantizer in quantizers)
+    # None, or a user's function, may hand back the weight's own memory, which can change later.
+    w = w.detach() if built_in else w.detach().clone()
+    flipped = built_in and w.stride(-2) < w.stride(-1)
     k_axis, n_axis = (-1, -2) if flipped else (-2, -1)
-    requests = [(recipe.forward.rhs, k_axis, keys[1]), (recipe.dgrad.rhs, n_axis, keys[3])]
-    forward, dgrad = quantize_many(w.detach().mT if flipped else w.detach(), requests)
+    requests = [(quantizers[0], k_axis, keys[1]), (quantizers[1], n_axis, keys[3])]
+    forward, dgrad = quantize_many(w.mT if flipped else w, requests)
     return PreparedWeight(forward.mT, dgrad.mT, recipe) if flipped else PreparedWeight(forward, dgrad, recipe)

@@ -10,7 +10,7 @@ from mxarray.prepared import PreparedWeight
 from mxarray.recipe import Recipe
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.products import grouped_matmul, matmul
-from mxarray.transforms.quantization import quantize_many
+from mxarray.transforms.quantization import Quantizer, quantize_many
 
 
 def _product(a: Any, b: Any, groups: Groups | None, dtype: torch.dtype) -> torch.Tensor:
@@ -34,10 +34,12 @@ def _forward(needs: Any, x: torch.Tensor, w: Any, groups: Groups | None, recipe:
     if isinstance(w, PreparedWeight):
         w_k, w_n = w.forward, w.dgrad if need_dx else None
     else:
-        k, n = (-1, -2) if flipped else (-2, -1)
+        # A user's function always sees [..., K, N].
+        swap = flipped and all(isinstance(dot.rhs, Quantizer) for dot in (recipe.forward, recipe.dgrad))
+        k, n = (-1, -2) if swap else (-2, -1)
         requests = (True, recipe.forward.rhs, k, keys[1]), (need_dx, recipe.dgrad.rhs, n, keys[3])
-        copies = _copies(w.mT if flipped else w, None, *requests)
-        w_k, w_n = (copy.mT if flipped and copy is not None else copy for copy in copies)
+        copies = _copies(w.mT if swap else w, None, *requests)
+        w_k, w_n = (copy.mT if swap and copy is not None else copy for copy in copies)
     y = _product(x_rows, w_k, groups, x.dtype)
     return y, (x_columns, w_n, keys[2], keys[5], w.dtype, flipped)
 

@@ -1,5 +1,6 @@
 """Runs a pair of gradient rules as one node of torch's autograd graph."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,9 +73,23 @@ class _Call:
     output_types: list[tuple[torch.Size, torch.dtype, torch.device] | None]
     residuals: _Skeleton
 
-    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, forward: Callable[..., Any], backward: Callable[..., Any], device_type: str
+    ) -> None:
         self.name, self.forward, self.backward = name, forward, backward
         self.choice = selection.choice.value
+        self._device_type, self._autocast = device_type, _autocast_dtype(device_type)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The autocast state of the forward pass, which gave the residuals and cotangents their dtypes."""
+        if _autocast_dtype(self._device_type) == self._autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device_type, self._autocast, enabled=self._autocast is not None)
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def _linked(value: Any, batched_like: Callable[[torch.device], torch.Tensor]) -> Any:
@@ -101,10 +116,10 @@ class _Rules(torch.autograd.Function):
         outputs, call.outputs = _take_apart(values)
         leaves, tree = tree_flatten(residuals, is_leaf=is_value)
         saved, call.residuals = _take_apart(tree_unflatten([unlinked(leaf) for leaf in leaves], tree))
-        # Autograd treats an input that is handed back as a view, which could not be changed in place.
-        outputs = [t.detach() if any(t is given for given in tensors) else t for t in outputs]
         token = tensors[0].new_zeros((), dtype=torch.float32)
-        return (*outputs, token, *[tensor.detach() for tensor in saved])
+        # Autograd writes its history into the very objects returned, so each must be a new one. A rule may
+        # hand back an input, a view, a captured tensor, or one tensor twice.
+        return tuple(tensor.detach() for tensor in (*outputs, token, *saved))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -126,14 +141,15 @@ class _Rules(torch.autograd.Function):
                 if cotangent is None and kind is not None:
                     cotangent = torch.zeros(kind[0], dtype=kind[1], device=kind[2])
                 leaves.append(cotangent)
-            with torch.no_grad():
+            with torch.no_grad(), call.autocast():
                 results = call.backward(call.residuals.fill(saved), tree_unflatten(leaves, call.output_tree))
         sources = [token, *[cotangent for cotangent in cotangents if cotangent is not None]]
         gradients: list[torch.Tensor | None] = [None] * call.inputs.size
         for position, result in zip(call.input_positions, results, strict=True):
             if position is not None and result is not None:
-                guarded = torch.is_grad_enabled()
-                gradients[position] = _FirstOrder.apply(call.name, result, *sources) if guarded else result
+                if torch.is_grad_enabled():
+                    result = _FirstOrder.apply(call.name, result, *sources)  # type: ignore[no-untyped-call]
+                gradients[position] = result
         return (None, *gradients)
 
 
@@ -168,8 +184,8 @@ def apply_rules(
 
     Autograd later calls `backward(residuals, cotangent)`, which returns a cotangent or None for each value.
     """
-    call = _Call(name, forward, backward)
-    tensors, call.inputs = _take_apart(values)
-    call.input_positions = _positions(values)
-    results = _Rules.apply(call, *tensors)
+    tensors, inputs = _take_apart(values)
+    call = _Call(name, forward, backward, next(t.device.type for t in tensors if t.is_floating_point()))
+    call.inputs, call.input_positions = inputs, _positions(values)
+    results = _Rules.apply(call, *tensors)  # type: ignore[no-untyped-call]
     return tree_unflatten(call.outputs.fill(results[: call.outputs.size]), call.output_tree)

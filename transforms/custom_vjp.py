@@ -11,7 +11,7 @@ from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor
-from mxarray.core.torch_internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from mxarray.core.torch_internals import in_forward_mode, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from mxarray.transforms.autograd import apply_rules, carrier, is_value, is_wanted
 from mxarray.transforms.tracing import traceable
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _Definition:
-    """A function and its rules. Compiled code guards on its identity, so new rules recompile."""
+    """A function and its rules."""
 
     def __init__(
         self,
@@ -29,7 +29,10 @@ class _Definition:
         needs_grad: bool = False,
     ) -> None:
         self.function, self.nondiff, self.rules, self.needs_grad = function, nondiff, rules, needs_grad
-        self.name = getattr(function, "__name__", "custom_vjp").lstrip("_")
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "custom_vjp").lstrip("_")
 
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
@@ -70,7 +73,11 @@ class custom_vjp(Generic[T]):
         self._definition = _Definition(old.function, old.nondiff, (fwd, bwd), needs_grad)
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
-        result: T = _call(self._definition, args, kwargs)
+        d = self._definition
+        if torch.compiler.is_dynamo_compiling():
+            result: T = _call_in_graph(d.function, d.nondiff, d.rules, d.needs_grad, args, kwargs)
+        else:
+            result = _call(d, args, kwargs)
         return result
 
 
@@ -106,13 +113,20 @@ def _is_leaf(node: object) -> bool:
 
 
 @traceable
+def _call_in_graph(
+    function: Callable[..., Any], nondiff: Any, rules: Any, needs_grad: bool, args: Any, kwargs: Any
+) -> Any:
+    """A definition made in compiled code is no object yet, so it enters the graph in pieces."""
+    return _call(_Definition(function, tuple(map(int, nondiff)), rules, needs_grad), args, kwargs)
+
+
 def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, nondiff = definition.name, definition.nondiff
     if definition.rules is None:
         raise RuntimeError(f"{name}: this custom_vjp has no rules yet. Call .defvjp(fwd, bwd) first.")
     fwd, bwd = definition.rules
     args = _positional(definition, args, kwargs)
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or in_forward_mode()):
         return definition.function(*args)
     values, tree = tree_flatten(args, is_leaf=_is_leaf)
     if not any(is_wanted(value) for value in values):

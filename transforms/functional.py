@@ -14,8 +14,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _holds_value(tree: Any) -> bool:
+    return any([is_value(leaf) for leaf in tree_leaves(tree, is_leaf=is_value)])
+
+
 def _check_sources(operation: str, tree: Any) -> None:
-    if any([is_value(leaf) for leaf in tree_leaves(tree, is_leaf=is_value)]):
+    if _holds_value(tree):
         raise TypeError(
             f"{operation}: cannot differentiate with respect to a QuantizedTensor. Pass its float source "
             "and quantize inside the function."
@@ -75,27 +79,43 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     return (out, pullback, aux) if has_aux else (out, pullback)
 
 
-def _axes_of(axis: Any, arg: Any) -> Any:
+def _batch_position(name: str, axis: int, q: QuantizedTensor) -> int:
+    position = axis + q.ndim if axis < 0 else axis
+    matrix = 2 if q.transposed or q.groups is not None else 1
+    if not 0 <= position < q.ndim - max(matrix, -q.axis):
+        raise ValueError(
+            f"vmap: {name} must lie before a quantized tensor's blocked, grouped and packed axes, "
+            f"got axis {axis} of {q}. Map over the float source instead."
+        )
+    return position
+
+
+def _in_dims(axis: Any, arg: Any) -> Any:
     """`in_dims` for one argument. The examples of a grouped tensor share its one split."""
     if not isinstance(axis, int):
-        return axis
+        return tree_map(_in_dims, axis, arg) if axis is not None and _holds_value(arg) else axis
 
     def expand(value: Any) -> Any:
         if not isinstance(value, QuantizedTensor):
             return None if value is None else axis
-        position = axis % value.ndim
-        matrix = 2 if value.transposed or value.groups is not None else 1
-        if position >= value.ndim - max(matrix, -value.axis):
-            raise ValueError(
-                f"vmap: can map over a quantized tensor's axes before its blocked, grouped and packed ones, "
-                f"got axis {axis} of {value}. Map over the float source instead."
-            )
+        position = _batch_position("in_axes", axis, value)
         axes = tree_map(lambda _: position, value)
-        if value.groups is not None and value.groups.ends.ndim == 1:
+        if value.groups is not None and position >= value.groups.ends.ndim - 1:
             return evolve(axes, groups=wrap_ends(None))  # type: ignore[arg-type]
         return axes
 
     return tree_map(expand, arg, is_leaf=is_value)
+
+
+def _check_out_axes(axis: Any, out: Any) -> None:
+    if axis in (0, None) or not _holds_value(out):
+        return
+    if not isinstance(axis, int):
+        tree_map(_check_out_axes, axis, out)
+        return
+    for value in tree_leaves(out, is_leaf=is_value):
+        if is_value(value) and _batch_position("out_axes", axis, value) and value.groups is not None:
+            raise ValueError(f"vmap: out_axes must be 0 for a grouped tensor, got {axis}.")
 
 
 def vmap(fn: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., T]:
@@ -107,15 +127,19 @@ def vmap(fn: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0) -> Callable[
             raise ValueError(
                 f"vmap: in_axes needs an entry for each of {len(args)} arguments, got {in_axes}."
             )
-        in_dims = tuple([_axes_of(axis, arg) for axis, arg in zip(axes, args, strict=True)])
+        in_dims = tuple([_in_dims(axis, arg) for axis, arg in zip(axes, args, strict=True)])
         result: T = torch.func.vmap(fn, in_dims, out_axes)(*args, **kwargs)
+        _check_out_axes(out_axes, result)
         return result
 
     return evaluate
 
 
 def jit(fn: Callable[P, T], **options: Any) -> Callable[P, T]:
-    """`torch.compile(fn, fullgraph=True, **options)`. Apply it outermost, around `grad` and `vmap`."""
+    """`torch.compile(fn, fullgraph=True, **options)`. Apply it outermost, around `grad` and `vmap`.
+
+    Dynamo cannot trace `@` on a quantized tensor, so write `mx.matmul` in `fn`.
+    """
     compiled: Callable[P, T] = torch.compile(fn, **{"fullgraph": True, **options})
     return compiled
 

@@ -84,7 +84,8 @@ def _request(request: Any, ndim: int) -> _Request:
             "quantize_many: each request must be (quantizer, axis) or (quantizer, axis, key), such as "
             f"(mx.mxfp8, -1), got {describe(request)}."
         )
-    quantizer, axis, key = (*request, None)[:3]
+    quantizer, axis = request[:2]
+    key = request[2] if len(request) == 3 else None
     if key is not None:
         check_key("quantize", key)
     return _Request(as_quantizer("quantize_many", quantizer), negative_axis("quantize", axis, ndim), key)

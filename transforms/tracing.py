@@ -12,7 +12,15 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from mxarray.core.record import Record, from_key
-from mxarray.core.torch_internals import constant_under_compile, nonstrict_trace, register_node, tree_map
+from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.torch_internals import (
+    constant_under_compile,
+    errors_kept_while_tracing,
+    nonstrict_trace,
+    register_node,
+    specialized,
+    tree_map,
+)
 from mxarray.primitives.backends import selection
 
 P = ParamSpec("P")
@@ -52,9 +60,11 @@ def _to_plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple([_to_plain(item) for item in value])
     if value is None or isinstance(value, (str, int, float, torch.dtype, torch.device)):
-        return value
+        return specialized(value)
     if isinstance(value, slice):
-        return ("mx.slice", value.start, value.stop, value.step)
+        return specialized(("mx.slice", value.start, value.stop, value.step))
+    if isinstance(value, functools.partial):  # Dynamo may have made its numbers symbolic
+        return ("mx.partial", _to_plain((value.func, tuple(value.args), tuple(value.keywords.items()))))
     return ("mx.ellipsis",) if value is Ellipsis else (_OBJECT, _remember(value, id(value)))
 
 
@@ -65,16 +75,22 @@ def _from_plain(value: Any) -> Any:
         return _OBJECTS[value[1]]
     if value[:1] == ("mx.slice",):
         return slice(*value[1:])
+    if value[:1] == ("mx.partial",):
+        function, args, keywords = _from_plain(value[1])
+        return functools.partial(function, *args, **dict(keywords))
     return Ellipsis if value == ("mx.ellipsis",) else tuple(_from_plain(item) for item in value)
 
 
-def _is_record(value: object) -> bool:
-    return isinstance(value, Record)
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, (Record, QuantizedTensor))
 
 
 def _pack(leaf: Any) -> Any:
     if isinstance(leaf, (torch.Tensor, int, float)):
         return leaf
+    if isinstance(leaf, QuantizedTensor):
+        format, axis, padding = specialized((leaf.format._key, leaf.axis, leaf._padding))
+        return evolve(leaf, format=from_key(format), axis=axis, _padding=padding)
     return _Constant(_to_plain(leaf._key if isinstance(leaf, Record) else leaf))
 
 
@@ -84,7 +100,7 @@ def _unpack(leaf: Any) -> Any:
 
 def _enter(packed: Any) -> Any:
     function, choice, args, kwargs = tree_map(_unpack, packed, is_leaf=lambda v: isinstance(v, _Constant))
-    with selection.backend(*choice):
+    with selection.backend(*choice), errors_kept_while_tracing():
         return function(*args, **kwargs)
 
 
@@ -96,7 +112,7 @@ def traceable(function: Callable[P, T]) -> Callable[P, T]:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         call = (function, selection.choice.value, args, kwargs)
-        result: T = nonstrict_trace(_enter)(tree_map(_pack, call, is_leaf=_is_record))
+        result: T = nonstrict_trace(_enter)(tree_map(_pack, call, is_leaf=_is_leaf))
         return result
 
     return wrapper

@@ -1,6 +1,7 @@
 """Every use of torch's private APIs, so that a torch upgrade touches one file."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,17 +20,25 @@ register_node = _pytree.register_pytree_node
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def in_forward_mode() -> bool:
+    """Whether tangents are being propagated, which `torch.no_grad` does not stop."""
+    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
 def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether autograd or any enclosing `torch.func` transform wants a derivative through `tensor`.
 
     `requires_grad` alone reads False on a tracked tensor inside vmap.
     """
-    if not (tensor.is_floating_point() and torch.is_grad_enabled()):
+    if not tensor.is_floating_point():
+        return False
+    if in_forward_mode():  # It has no rule. Entering the autograd Function makes torch say so.
+        return True
+    if not torch.is_grad_enabled():
         return False
     while not tensor.requires_grad:
         if not (_functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)):
-            # Forward mode has no rule. Entering the autograd Function makes torch say so.
-            return torch.autograd.forward_ad._current_level >= 0
+            return False
         tensor = _functorch.get_unwrapped(tensor)
     return True
 
@@ -54,5 +63,27 @@ def constant_under_compile(function: F) -> F:
     return function
 
 
-def nonstrict_trace(function: F) -> F:
+def specialized(value: Any) -> Any:
+    """Nested tuples with their numbers fixed. Dynamo makes a number symbolic once it has seen two values."""
+    if not torch.compiler.is_dynamo_compiling():
+        return value
+    if isinstance(value, tuple):
+        return tuple([specialized(item) for item in value])
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
+
+
+@contextlib.contextmanager
+def errors_kept_while_tracing() -> Iterator[None]:
+    """Dynamo replaces an error in a `nonstrict_trace` function with one of its own, but for this type."""
+    try:
+        yield
+    except Exception as error:
+        if torch._guards.TracingContext.try_get() is None:
+            raise
+        from torch.utils._sympy.value_ranges import ValueRangeError  # imports sympy
+
+        raise ValueRangeError(f"{type(error).__name__}: {error}") from error
+
+
+def nonstrict_trace(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.nonstrict_trace(function)

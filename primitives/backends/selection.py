@@ -19,6 +19,7 @@ class _Choice(threading.local):
 
     def __init__(self) -> None:
         self.value: tuple[str | None, bool] = (None, False)
+        self.outer: list[tuple[str | None, bool]] = []
 
 
 choice = _Choice()
@@ -39,14 +40,13 @@ class backend:
         if not isinstance(check, bool):
             raise TypeError(f"backend: check must be True or False, got {describe(check)}.")
         self._value = (name, check)
-        self._outer: list[tuple[str | None, bool]] = []
 
     def __enter__(self) -> None:
-        self._outer.append(choice.value)
+        choice.outer.append(choice.value)
         choice.value = self._value
 
     def __exit__(self, *_: object) -> None:
-        choice.value = self._outer.pop()
+        choice.value = choice.outer.pop()
 
 
 @functools.cache

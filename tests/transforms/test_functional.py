@@ -1,0 +1,157 @@
+"""grad, vjp, vmap and stop_gradient on the library's own values."""
+
+import pytest
+import torch
+
+import mxarray as mx
+from tests.transforms.helpers import close, jit, normal, pull, same
+
+COUNTS = torch.tensor([[2, 0, 3], [0, 6, 0], [1, 1, 1]])
+
+
+@pytest.fixture(params=["eager", "jit"])
+def stage(request):
+    return jit if request.param == "jit" else lambda function: function
+
+
+def encode(x):
+    return mx.quantize(x, mx.mxfp4)
+
+
+def test_grad_takes_argnums_keywords_and_aux():
+    def loss(a, b, gain):
+        return gain * (a * b).sum(), {"q": encode(a)}
+
+    a, b = normal(3), normal(3, seed=1)
+    gradients, aux = mx.grad(loss, (1, 0), has_aux=True)(a, b, gain=2)
+    same((*gradients, aux["q"].data), (2 * a, 2 * b, encode(a).data))
+    same(mx.value_and_grad(torch.dot, -1)(a, b), (a @ b, a))
+
+
+def test_a_quantized_argument_is_a_constant():
+    q, w = encode(normal(2, 32)), normal(32, 3)
+    close(mx.grad(lambda q, w: (q @ w).sum(), 1)(q, w), mx.dequantize(q).mT @ torch.ones(2, 3))
+    with pytest.raises(TypeError, match=r"grad: .* float source"):
+        mx.grad(lambda tree: mx.dequantize(tree[0]).sum())([q])
+    with pytest.raises(TypeError, match=r"vjp: .* float source"):
+        mx.vjp(mx.dequantize, q)
+
+
+def test_vjp_of_quantized_outputs(stage):
+    def run(x, g):
+        out, pullback, aux = mx.vjp(lambda x: ((encode(x).mT, 2 * x), x + 1), x, has_aux=True)
+        return mx.dequantize(out[0]), aux, *pullback((g.mT, g))
+
+    x, g = normal(2, 33), normal(2, 33, seed=1)
+    same(stage(run)(x, g), (mx.dequantize(encode(x)).mT, x + 1, 3 * g))
+
+
+def test_vjp_of_a_stopped_quantized_output_is_zero():
+    x = normal(2, 32)
+    same(mx.vjp(lambda x: mx.stop_gradient(encode(x)), x)[1](x), (torch.zeros(2, 32),))
+
+
+def test_stop_gradient(stage):
+    def run(x):
+        tree = mx.stop_gradient({"q": encode(x), "x": x, "rest": (None, 2, mx.mxfp8)})
+        return mx.dequantize(tree["q"]) + tree["x"] + tree["rest"][1] * mx.dequantize(encode(x))
+
+    x, g = normal(2, 32), normal(2, 32, seed=1)
+    same(pull(stage(run), g, x), (run(x), 2 * g))
+    same(stage(mx.grad(lambda x: (run(x) * g).sum()))(x), 2 * g)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_vmap_over_any_axis_of_a_source(axis):
+    x = normal(3, 4, 33)
+    q = mx.vmap(encode, axis)(x)
+    expected = encode(x.movedim(axis, 0))
+    assert q.shape == expected.shape
+    same((q.data, q.scales), (expected.data, expected.scales))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_quantized_tensors_leave_and_enter_vmap_with_their_gradient(stage, axis):
+    def run(x):
+        return mx.vmap(mx.dequantize, axis, axis)(mx.vmap(encode, axis, axis)(x))
+
+    x, g = normal(3, 4, 33), normal(3, 4, 33, seed=1)
+    same(pull(stage(run), g, x), (mx.dequantize(encode(x)), g))
+
+
+def test_a_shared_quantized_tensor_sums_the_gradients_of_the_examples():
+    x, w, g = normal(3, 2, 32), normal(4, 32, seed=1), normal(3, 2, 4, seed=2)
+    found = pull(lambda w: mx.vmap(mx.matmul, (0, None))(x, encode(w).mT), g, w)[1]
+    close(found, (g.mT @ x).sum(0))
+
+
+def test_a_grouped_tensor_shares_its_split_among_as_many_examples_as_groups(stage):
+    groups, x, w = mx.Groups.from_counts(COUNTS[0]), normal(3, 6, 32), normal(3, 32, 4, seed=1)
+    q = mx.quantize(x, mx.mxfp8, groups=groups)
+    found = stage(mx.vmap(lambda q: mx.grouped_matmul(q, w, groups)))(q)
+    same(found, torch.stack([mx.grouped_matmul(q[i], w, groups) for i in range(3)]))
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_grouped_tensors_leave_and_enter_vmap(axis):
+    def quantize(x, counts):
+        return mx.quantize(x, mx.mxfp8, axis, groups=mx.Groups.from_counts(counts))
+
+    x = normal(3, 6, 32)
+    rows = [pull(lambda x, c=c: mx.dequantize(quantize(x, c)), e, e) for e, c in zip(x, COUNTS, strict=True)]
+    expected = [torch.stack(column) for column in zip(*rows, strict=True)]
+    for decode in (mx.dequantize, mx.vmap(mx.dequantize)):
+        same(pull(lambda x, decode=decode: decode(mx.vmap(quantize)(x, COUNTS)), x, x), expected)
+
+
+def test_vmap_over_routings_and_keys(stage):
+    def flip(x, axis, groups, key):
+        return mx.quantize(x * (1 + key[0] % 7), mx.mxfp8, axis, groups=groups)
+
+    recipe = mx.recipes.mxfp8.replace(wgrad=mx.Dot(flip, flip))
+    x, w, keys = normal(6, 32), normal(3, 32, 4, seed=1), mx.random.split(mx.random.key(0), 3)
+
+    def gradient(counts, key):
+        groups = mx.Groups.from_counts(counts)
+        return mx.grad(lambda w: mx.project(x, w, groups, recipe, key).sum())(w)
+
+    expected = torch.stack([gradient(*example) for example in zip(COUNTS, keys, strict=True)])
+    same(stage(mx.vmap(gradient))(COUNTS, keys), expected)
+
+
+def test_vmap_over_routings_then_backward():
+    def layer(x, w, counts):
+        return mx.project(x, w, mx.Groups.from_counts(counts))
+
+    x, w, g = normal(6, 32), normal(3, 32, 4, seed=1), normal(3, 6, 4, seed=2)
+    found = pull(lambda x, w: mx.vmap(layer, (None, None, 0))(x, w, COUNTS), g, x, w)
+    expected = pull(lambda x, w: torch.stack([layer(x, w, counts) for counts in COUNTS]), g, x, w)
+    for left, right in zip(found, expected, strict=True):
+        close(left, right)
+
+
+def test_vmap_passes_none_and_records_through():
+    x, w = normal(2, 6, 32), normal(32, 4, seed=1)
+    found = mx.vmap(lambda *args: mx.project(args[0], w, *args[1:]))(x, None, mx.recipes.mxfp8)
+    close(found, mx.project(x, w))
+
+
+def test_vmap_over_no_examples():
+    groups, w = mx.Groups.from_counts(COUNTS[0]), normal(3, 32, 4)
+    y = mx.vmap(lambda x: mx.project(x, w, groups))(torch.zeros(0, 6, 32))
+    assert y.shape == (0, 6, 4)
+
+
+def test_vmap_refuses_axes_that_would_split_a_quantized_tensor():
+    q = mx.quantize(normal(32, 32), mx.mxfp8, 0)
+    for axis in (0, 1):
+        with pytest.raises(ValueError, match="Map over the float source"):
+            mx.vmap(mx.dequantize, axis)(q)
+        with pytest.raises(ValueError, match="Map over the float source"):
+            mx.vmap(lambda tree: mx.dequantize(tree["q"]), ({"q": axis},))({"q": q})
+    with pytest.raises(ValueError, match="out_axes"):
+        mx.vmap(encode, 0, -1)(normal(32, 32))
+    with pytest.raises(ValueError, match="axis 3"):
+        mx.vmap(mx.dequantize, 3)(encode(normal(2, 2, 32)))
+    with pytest.raises(ValueError, match="an entry for each of 1 arguments"):
+        mx.vmap(encode, (0, 0))(normal(2, 32))
