@@ -1,0 +1,1 @@
+"""Speed measurements. Run all with `python -m benchmarks`, or one with `python -m benchmarks.NAME`."""

@@ -1,0 +1,55 @@
+"""A training step of `mx.project` against the faster unquantized `torch._grouped_mm` step."""
+
+from typing import NamedTuple
+
+import mxarray as mx
+from benchmarks import harness
+from mxarray.cli import measures, steps
+from mxarray.cli.layer import layer_around, synthetic_weights
+
+
+class Case(NamedTuple):
+    recipe: str
+    experts: int
+    tokens: int
+    k: int
+    n: int
+    target: float
+
+
+CASES = [
+    Case("mxfp8", experts=8, tokens=4096, k=2048, n=1408, target=1.6),
+    Case("mxfp8", experts=32, tokens=3584, k=1024, n=1024, target=2),
+]
+
+
+def _rows(case: Case, options: harness.Options) -> list[list[str]]:
+    tokens, k, n = map(options.size, (case.tokens, case.k, case.n))
+    w = synthetic_weights(case.experts, k, n)
+    rows = []
+    for stored, weights in (("[G,N,K]", w), ("[G,K,N]", w.contiguous())):
+        layer = layer_around(weights, tokens)
+        quantized = steps.quantized(layer, getattr(mx.recipes, case.recipe))
+        seconds = options.time(mxarray=quantized, **measures.baselines(layer))
+        ours, faster = seconds.pop("mxarray"), min(seconds, key=seconds.__getitem__)
+        rows.append(
+            [
+                f"{case.recipe}, G={case.experts} T={tokens} K={k} N={n}",
+                stored,
+                str(layer.groups.counts.tolist().count(0)),
+                harness.milliseconds(ours),
+                f"{harness.milliseconds(seconds[faster])} in {faster}",
+                harness.at_most(ours / seconds[faster], case.target),
+            ]
+        )
+    return rows
+
+
+def measure(options: harness.Options) -> harness.Report:
+    header = ["work", "stored", "empty", "mxarray", "unquantized", "mxarray / unquantized"]
+    rows = [row for case in CASES for row in _rows(case, options)]
+    return harness.Report("Forward and backward, skewed routing, against torch._grouped_mm", header, rows)
+
+
+if __name__ == "__main__":
+    harness.main(measure)

@@ -1,0 +1,131 @@
+"""Measure each recipe's accuracy, memory and time on one expert layer."""
+
+import argparse
+
+import torch
+
+import mxarray as mx
+from mxarray.cli import measures, steps
+from mxarray.cli.arguments import CommandError, Once, positive_int
+from mxarray.cli.checkpoint import read_tensor
+from mxarray.cli.layer import Layer, checkpoint_weights, layer_around, synthetic_weights
+from mxarray.cli.table import table
+
+_BUILT_IN_SHAPE = (8, 512, 512)
+_BUILT_IN_TOKENS = 1024
+_CHECKPOINT_TOKENS = 4096
+_REPEATS = 5
+_HEADER = ("recipe", "y SNR", "dx SNR", "dw SNR", "saved bytes", "of bf16", "step", "vs unquantized")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights",
+        action=Once,
+        metavar="FILE_OR_HUB_ID",
+        help="a safetensors file, a folder of them or a hub id (default: a built-in synthetic layer)",
+    )
+    parser.add_argument("--tensor", action=Once, metavar="NAME", help="the 2-D or 3-D tensor of --weights")
+    parser.add_argument(
+        "--stored",
+        action=Once,
+        choices=("NK", "KN"),
+        help="the tensor is [G,N,K] or [G,K,N], for K inputs and N outputs (default: NK, as in nn.Linear)",
+    )
+    parser.add_argument(
+        "--recipe",
+        action="extend",
+        nargs="+",
+        choices=mx.recipes.__all__,
+        metavar="NAME",
+        help="one or more of %(choices)s (default: all)",
+    )
+    parser.add_argument(
+        "--tokens",
+        action=Once,
+        type=positive_int,
+        metavar="T",
+        help=f"rows of the input (default: {_BUILT_IN_TOKENS}, or {_CHECKPOINT_TOKENS} with --weights)",
+    )
+    parser.add_argument(
+        "--repeats",
+        action=Once,
+        type=positive_int,
+        metavar="R",
+        help=f"timed runs of each step (default: {_REPEATS})",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    origin, layer = _layer(options)
+    print(_description(origin, layer), end="\n\n", flush=True)
+    names = options.recipe or mx.recipes.__all__
+    quantized = {name: steps.quantized(layer, getattr(mx.recipes, name)) for name in names}
+    cells = _accuracy_and_memory(layer, quantized)
+
+    plain = {f"unquantized {dtype}": step for dtype, step in measures.baselines(layer).items()}
+    repeats = options.repeats or _REPEATS
+    seconds = measures.median_seconds(plain | quantized, repeats)
+    baseline = min(seconds[name] for name in plain)
+    rows = [
+        [name, *cells[name], _milliseconds(seconds[name]), f"{seconds[name] / baseline:.2f}x"]
+        for name in quantized
+    ]
+    print(table(_HEADER, rows), end="\n\n")
+    print("SNR: output, input gradient and weight gradient against unquantized float32.")
+    print(f"Saved: held for backward, and as a share of x and w in bfloat16 ({_input_bytes(layer):,} bytes).")
+    print(f"Step: forward and backward, median of {repeats} on {torch.get_num_threads()} CPU threads,")
+    print("  against the faster torch._grouped_mm step:", end=" ")
+    print(", ".join(f"{name} {_milliseconds(seconds[name])}" for name in plain), end=".\n")
+    if steps.needs_padding(layer):
+        print("  torch._grouped_mm refuses this K or N, so its operands were zero-padded to multiples of 8.")
+
+
+def _layer(options: argparse.Namespace) -> tuple[str, Layer]:
+    """Where the weights come from, and the layer."""
+    if options.weights is None:
+        for option in ("tensor", "stored"):
+            if getattr(options, option) is not None:
+                raise CommandError(f"--{option} describes a checkpoint, so it needs --weights.")
+        w = synthetic_weights(*_BUILT_IN_SHAPE)
+        return "synthetic (built-in, Gaussian)", layer_around(w, options.tokens or _BUILT_IN_TOKENS)
+    stored = options.stored or "NK"
+    tensor = read_tensor(options.weights, options.tensor)
+    w = checkpoint_weights(options.tensor, tensor, stored)
+    axes = ",".join(f"G{stored}"[-tensor.ndim :])
+    origin = f"{options.tensor} of {options.weights}, {list(tensor.shape)} read as [{axes}]"
+    if tensor.dtype != w.dtype:
+        origin += f", rounded from {str(tensor.dtype).removeprefix('torch.')} to bfloat16"
+    return origin, layer_around(w, options.tokens or _CHECKPOINT_TOKENS)
+
+
+def _description(origin: str, layer: Layer) -> str:
+    experts, k, n = layer.w.shape
+    counts = layer.groups.counts.tolist()
+    routing = (
+        f"synthetic and skewed; {counts.count(0)} experts are empty, the busiest has {max(counts)} tokens"
+    )
+    return (
+        f"Weights:     {origin}\n"
+        "Activations: synthetic (Gaussian inputs and output gradients)\n"
+        f"Layer:       G={experts}, K={k}, N={n}, T={len(layer.x)}, bfloat16\n"
+        f"Routing:     {routing if experts > 1 else 'none; one expert takes every token'}"
+    )
+
+
+def _accuracy_and_memory(layer: Layer, quantized: dict[str, steps.Step]) -> dict[str, list[str]]:
+    exact = steps.exact(layer)()
+    cells = {}
+    for name, step in quantized.items():
+        results, saved = measures.run_counting_saved_bytes(step)
+        ratios = [f"{measures.snr(*pair):.1f} dB" for pair in zip(exact, results, strict=True)]
+        cells[name] = [*ratios, f"{saved:,}", f"{saved / _input_bytes(layer):.3f}"]
+    return cells
+
+
+def _input_bytes(layer: Layer) -> int:
+    return layer.x.nbytes + layer.w.nbytes
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f} ms"

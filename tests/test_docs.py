@@ -1,0 +1,71 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *DOCS]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
+
+
+def run_examples(page):
+    """Run a page's examples in order, in one namespace, with the page's line numbers in tracebacks."""
+    name = f"examples_{page.stem}"  # torch.compile finds a function's globals by importing its module
+    sys.modules[name] = types.ModuleType(name)
+    text, namespace = page.read_text("utf-8"), vars(sys.modules[name])
+    torch.manual_seed(0)
+    for match in EXAMPLE.finditer(text):
+        source = "\n" * text.count("\n", 0, match.start(1)) + match[1]
+        exec(compile(source, page, "exec"), namespace)
+    return namespace
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def links(page):
+    return [target for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in target]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in DOCS if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "mx" in run_examples(page)
+
+
+def test_readme_examples_run_and_the_custom_gradient_is_a_quantized_one():
+    linear = run_examples(README)["linear"]
+    x, w = torch.randn(96, 128, requires_grad=True), torch.randn(128, 64, requires_grad=True)
+    dy = torch.randn(96, 64)
+    found, exact = (torch.autograd.grad(y, (x, w), dy) for y in (linear(x, w), x @ w))
+    for a, b in zip(found, exact, strict=True):
+        assert 0.05 < (a - b).norm() / b.norm() < 0.2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for link in links(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in DOCS} <= set(links(README))
