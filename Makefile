@@ -1,14 +1,23 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TORCH_NPU ?= torch-npu==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-npu torch-npu lint
 
 demo: .venv/.runtime
 	$(BIN)/mxarray compare
 
-test: .venv/.dev
+test: .venv/.dev torch-npu
 	$(BIN)/pytest -n 2
+	$(MAKE) test-npu
+
+# The real torch_npu on a stand-in for CANN. A process can imitate only one chip.
+test-npu: .venv/.dev torch-npu
+	$(BIN)/python -m tests.cann --chip 950 -m pytest tests/npu
+	$(BIN)/python -m tests.cann --chip A2 -m pytest tests/npu
+
+torch-npu: $(if $(MXARRAY_TORCH_NPU),,.venv/torch_npu/.installed)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,3 +35,8 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch .venv/.runtime $@
+
+# Kept off the environment's path: without CANN, an installed torch_npu breaks `import torch`.
+.venv/torch_npu/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "$(TORCH_NPU)"
+	touch $@

@@ -1,0 +1,47 @@
+"""Find the torch_npu wheel and import it on top of the double."""
+
+import importlib
+import os
+import pathlib
+import sys
+
+SOC_NAMES = {"950": "Ascend950PR_9599", "A2": "Ascend910B3", "A3": "Ascend910_9391"}
+CANN_VERSION = "9.2.0"
+WHEEL_VARIABLE = "MXARRAY_TORCH_NPU"
+
+_chip = None
+
+
+def chip():
+    """The chip that this process imitates, or None if the double is not loaded."""
+    return _chip
+
+
+def load(name):
+    """Import torch_npu as the chip `name`. This patches torch, and lasts for the life of the process."""
+    global _chip
+    if _chip is not None:
+        raise RuntimeError(f"the double is already loaded as chip {_chip}; use a process for each chip")
+    folder = _wheel_folder()
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    os.environ["TASK_QUEUE_ENABLE"] = "0"  # run each kernel in the thread that calls it
+
+    from tests.cann import aten, bridge, meta
+
+    bridge.connect(folder / "torch_npu", SOC_NAMES[name], CANN_VERSION)
+    _chip = name
+    sys.path.append(str(folder))
+    importlib.import_module("torch_npu")
+    aten.install()
+    meta.install()
+
+
+def _wheel_folder():
+    default = pathlib.Path(__file__).parents[2] / ".venv" / "torch_npu"
+    folder = pathlib.Path(os.environ.get(WHEEL_VARIABLE, default)).resolve()
+    if not (folder / "torch_npu" / "__init__.py").exists():
+        raise ModuleNotFoundError(
+            f"there is no torch_npu in {folder}. Run `make torch-npu`, or set {WHEEL_VARIABLE} to a folder "
+            "that the wheel was installed into with `pip install --no-deps --target`."
+        )
+    return folder
