@@ -53,8 +53,8 @@ def _override(qualified, name, overload):
     if name in COPIES | ALLOCATORS:
         if has("PrivateUse1"):
             native = torch.library.get_kernel(op, "PrivateUse1")
-            kernel = functools.partial(_copy if name in COPIES else _allocate, name, native)
-            _library.impl(op, kernel, "PrivateUse1", with_keyset=True)
+            wrapper = functools.partial(_copy, name) if name in COPIES else _allocate
+            _library.impl(op, functools.partial(wrapper, native), "PrivateUse1", with_keyset=True)
     elif has("CompositeImplicitAutograd") and not has("CPU"):
         # torch_npu gives these a kernel and a derivative of its own. Restore PyTorch's decomposition.
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
@@ -67,7 +67,7 @@ def _decompose(op, /, *args, **kwargs):
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def _allocate(name, native, keys, /, *args, **kwargs):
+def _allocate(native, keys, /, *args, **kwargs):
     result = native.call_boxed(keys, *args, **kwargs)
     storage = result.untyped_storage()
     if result.is_npu and storage.nbytes():
@@ -99,8 +99,8 @@ def _compute(name, op, /, *args, **kwargs):
 
     def to_device(host):
         if id(host) not in originals:
-            tensor = torch.empty_like(host, device="meta")
-            tensor = torch.empty_strided(host.shape, tensor.stride(), dtype=host.dtype, device="npu")
+            strides = torch.empty_like(host, device="meta").stride()
+            tensor = torch.empty_strided(host.shape, strides, dtype=host.dtype, device="npu")
         elif (tensor := originals[id(host)][0]).shape == host.shape:
             return tensor
         else:
@@ -113,6 +113,8 @@ def _compute(name, op, /, *args, **kwargs):
         host_args, host_kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))
         if "device" in host_kwargs:
             host_kwargs["device"] = torch.device("cpu")
+        if host_kwargs.get("generator") is not None:
+            host_kwargs["generator"] = _host_generator(host_kwargs["generator"])
         result = op(*_wrap_numbers(name, op, host_args), **host_kwargs)
         result = tree_map_only(torch.Tensor, to_device, result)
     if outermost:
@@ -139,6 +141,15 @@ def _alias(tensor):
     )
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return empty.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _host_generator(generator):
+    """A CPU generator for one draw, which advances the device generator."""
+    if generator.device.type != "npu":
+        raise RuntimeError(f"expected a generator on npu, got one on {generator.device}")
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    return torch.Generator().manual_seed(hash((generator.initial_seed(), offset)))
 
 
 def _wrap_numbers(name, op, args):

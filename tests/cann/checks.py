@@ -1,6 +1,6 @@
 """What kernels use to refuse a call."""
 
-from tests.cann import loader, nz
+from tests.cann import elements, loader, nz
 
 
 class Refusal(Exception):
@@ -30,6 +30,11 @@ def tensor(name, given, dtypes, shape=None, *, ranks=None, c0=None):
     require(given is not None, f"{name} is required")
     one_of(f"the dtype of {name}", given.dtype, dtypes)
     require(0 not in given.shape, f"{name} must not be empty, got shape {given.shape}")
+    require(
+        given.offset == 0 or given.dtype not in elements.FP4,
+        f"{name} is FP4 and must start at the start of its storage: torch_npu passes the offset, "
+        f"{given.offset}, in bytes although it counts sizes and strides in elements",
+    )
     if ranks is not None:
         one_of(f"the rank of {name}", len(given.shape), ranks)
     if shape is not None:

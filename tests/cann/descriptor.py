@@ -11,7 +11,7 @@ from tests.cann import elements, nz
 
 @dataclasses.dataclass(frozen=True)
 class Descriptor:
-    """Sizes, strides and the offset count elements, so for a 4-bit type they count nibbles."""
+    """Sizes and strides count elements, so for a 4-bit type they count nibbles."""
 
     dtype: str  # "BF16", "FLOAT8_E4M3FN", ...
     shape: tuple

@@ -121,6 +121,11 @@ class TestAten:
         torch.zeros(64, device="npu")  # leaves a block for the allocator to reuse
         assert (raw(torch.empty(64, device="npu")) == 0xFF).all()
 
+    def test_device_generators(self):
+        generator = torch.Generator("npu").manual_seed(1)
+        first, second = (torch.rand(8, device="npu", generator=generator).tolist() for _ in range(2))
+        assert second != first == torch.rand(8, device="npu", generator=generator.manual_seed(1)).tolist()
+
     def test_devices_do_not_mix(self):
         with pytest.raises(RuntimeError, match="one is on cpu"):
             torch.ones(2, device="npu") + torch.ones(2)
@@ -212,6 +217,17 @@ class TestFormatCast:
         assert stored._bytes().tolist() == strips.flatten().tolist()
         assert torch.equal(torch_npu.npu_format_cast(tiled, ND).cpu(), x)
 
+    def test_w4a8_weights_come_back(self, calls):
+        x = torch.randint(0, 256, (2, 20, 48), dtype=torch.uint8)
+        tiled = torch_npu.npu_format_cast(x.npu(), NZ, customize_dtype=E4M3, input_dtype=E2M1)
+        stored = calls.kernels[0].args["dst"]
+        assert (stored.format, stored.storage) == ("FRACTAL_NZ_C0_32", (2, 3, 2, 16, 32))
+        assert torch_npu.get_npu_format(tiled) == 50
+        assert torch.equal(torch_npu.npu_format_cast(tiled, ND, input_dtype=E2M1).cpu(), x)
+        assert torch.equal(tiled.cpu(), x)  # torch_npu casts to ND first, as plain bytes
+        with pytest.raises(RuntimeError, match="non-contiguous"):
+            tiled.mT.cpu()
+
     @pytest.mark.parametrize("use", [lambda w: w + 1, lambda w: w[1:].clone(), lambda w: w.T.contiguous()])
     def test_nz_allows_only_views(self, use):
         tiled = torch_npu.npu_format_cast(torch.ones(32, 64, dtype=torch.int8).npu(), NZ)
@@ -232,6 +248,16 @@ class TestGroupedMatmul:
     def test_rows_past_the_last_group_are_poisoned(self):
         out = grouped_matmul(torch.ones(300, 8).npu(), torch.ones(3, 8, 4).npu())
         assert (out[:256] == 8).all() and (raw(out[256:]) == 0xFF).all()
+
+    @pytest.mark.parametrize(("list_type", "groups"), [(1, [100, 0, 156]), (2, [[0, 100], [2, 156], [1, 0]])])
+    def test_other_group_lists(self, list_type, groups):
+        x, w = exact(256, 8), exact(3, 8, 4)
+        out = grouped_matmul(x.npu(), w.npu(), npu(groups, torch.int64), group_list_type=list_type)
+        assert torch.equal(out, by_rows(x, w))
+
+    def test_too_many_groups_are_refused(self):
+        with pytest.raises(RuntimeError, match="at most 1024"):
+            grouped_matmul(torch.ones(4, 8).npu(), torch.ones(1025, 8, 4).npu(), npu([4] * 1025, torch.int64))
 
     def test_an_int32_group_list_is_refused(self):
         with pytest.raises(RuntimeError, match="dtype of group_list"):
@@ -325,6 +351,12 @@ class TestQuantMatmul:
         options = {"bias": bias.bfloat16().npu(), "x2_dtype": E2M1, "output_dtype": torch.bfloat16}
         out = self.matmul(xq, wq.T, xs, ws.transpose(0, 1), **options)
         assert torch.equal(out, (x @ w.T + bias).bfloat16())
+
+    def test_an_fp4_slice_is_refused(self):
+        data, scale = quantize(exact(8, 128), E2M1)
+        options = {"x1_dtype": E2M1, "x2_dtype": E2M1, "output_dtype": torch.float32}
+        with pytest.raises(RuntimeError, match="start of its storage"):
+            self.matmul(data[4:], data.T, scale[4:], scale.transpose(0, 1), **options)
 
 
 @pytest.mark.chip("A2", "A3")
