@@ -55,7 +55,9 @@ class custom_vjp(Generic[T]):
         if not isinstance(nondiff_argnums, Sequence):
             raise TypeError(f"custom_vjp: nondiff_argnums must be a tuple, got {describe(nondiff_argnums)}.")
         nondiff = sorted({as_int("custom_vjp", "each of nondiff_argnums", i) for i in nondiff_argnums})
-        functools.update_wrapper(self, fn, updated=())
+        # Dynamo in torch 2.9 cannot trace update_wrapper's own way of passing over a missing attribute.
+        present = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(fn, name)]
+        functools.update_wrapper(self, fn, present, updated=())
         self._definition = _Definition(fn, tuple(nondiff))
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any], needs_grad: bool = False) -> None:

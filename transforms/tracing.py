@@ -12,14 +12,15 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from mxarray.core.record import Record, from_key
-from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import (
-    constant_under_compile,
-    errors_kept_while_tracing,
-    nonstrict_trace,
+    OBJECTS,
+    call_untraced,
+    pinned,
     register_node,
     specialized,
     tree_map,
+    with_specialized_context,
 )
 from mxarray.primitives.backends import selection
 
@@ -27,8 +28,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _OBJECT = "mx.object"
-# Functions and other objects that compiled graphs refer to, by identity.
-_OBJECTS: dict[int, object] = {}
 
 
 class _Constant:
@@ -49,13 +48,6 @@ def _unflatten(_: Any, plain: Any) -> _Constant:
 register_node(_Constant, _flatten, _unflatten)
 
 
-@constant_under_compile
-def _remember(value: object, identity: int) -> int:
-    """Dynamo runs this once, while tracing. Asking it for `identity` makes it guard on the object."""
-    _OBJECTS[id(value)] = value
-    return id(value)
-
-
 def _to_plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple([_to_plain(item) for item in value])
@@ -65,14 +57,14 @@ def _to_plain(value: Any) -> Any:
         return specialized(("mx.slice", value.start, value.stop, value.step))
     if isinstance(value, functools.partial):  # Dynamo may have made its numbers symbolic
         return ("mx.partial", _to_plain((value.func, tuple(value.args), tuple(value.keywords.items()))))
-    return ("mx.ellipsis",) if value is Ellipsis else (_OBJECT, _remember(value, id(value)))
+    return ("mx.ellipsis",) if value is Ellipsis else (_OBJECT, pinned(value))
 
 
 def _from_plain(value: Any) -> Any:
     if not isinstance(value, tuple):
         return value
     if value[:1] == (_OBJECT,):
-        return _OBJECTS[value[1]]
+        return OBJECTS[value[1]]
     if value[:1] == ("mx.slice",):
         return slice(*value[1:])
     if value[:1] == ("mx.partial",):
@@ -89,8 +81,7 @@ def _pack(leaf: Any) -> Any:
     if isinstance(leaf, (torch.Tensor, int, float)):
         return leaf
     if isinstance(leaf, QuantizedTensor):
-        format, axis, padding = specialized((leaf.format._key, leaf.axis, leaf._padding))
-        return evolve(leaf, format=from_key(format), axis=axis, _padding=padding)
+        return with_specialized_context(leaf)
     return _Constant(_to_plain(leaf._key if isinstance(leaf, Record) else leaf))
 
 
@@ -100,7 +91,7 @@ def _unpack(leaf: Any) -> Any:
 
 def _enter(packed: Any) -> Any:
     function, choice, args, kwargs = tree_map(_unpack, packed, is_leaf=lambda v: isinstance(v, _Constant))
-    with selection.backend(*choice), errors_kept_while_tracing():
+    with selection.backend(*choice):
         return function(*args, **kwargs)
 
 
@@ -112,7 +103,7 @@ def traceable(function: Callable[P, T]) -> Callable[P, T]:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         call = (function, selection.choice.value, args, kwargs)
-        result: T = nonstrict_trace(_enter)(tree_map(_pack, call, is_leaf=_is_leaf))
+        result: T = call_untraced(_enter, tree_map(_pack, call, is_leaf=_is_leaf))
         return result
 
     return wrapper

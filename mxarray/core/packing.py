@@ -7,7 +7,9 @@ _CODES_PER_UNIT = {4: 2, 6: 4, 8: 1}
 
 def padding(length: int, bits: int) -> int:
     """The zero codes that fill up a row of `length` codes to whole bytes."""
-    return 0 if bits == 8 else int(-length % _CODES_PER_UNIT[bits])
+    unit = _CODES_PER_UNIT[bits]
+    # The sign changes after `int`, because torch 2.9 loses its guard on a negative size's remainder.
+    return 0 if bits == 8 else -int(length % unit) % unit
 
 
 def packed_length(length: int, bits: int) -> int:

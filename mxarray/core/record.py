@@ -42,7 +42,8 @@ class Record:
         return isinstance(other, Record) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        # Dynamo in torch 2.9 hashes a blank stand-in for a record that compiled code builds and calls.
+        return hash(getattr(self, "_key", None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_key, (self._key,)

@@ -201,7 +201,44 @@ def test_a_rule_defined_inside():
     same(pull(jit(run), x, x)[1], 7 * x)
 
 
-def test_the_traceback_of_an_error_keeps_its_message(data):
-    with pytest.raises(RuntimeError) as caught:
-        jit(mx.project)(data[0], normal(4, 32))
+def test_a_rule_defined_inside_follows_what_it_captures():
+    def run(x, activation, gain):
+        return with_rules(torch.sin, lambda _, g: (gain * activation(g),))(x)
+
+    compiled, x = jit(run), normal(3)
+    for activation, gain in ((torch.exp, 2), (torch.cos, 2), (torch.cos, 3), (torch.cos, 4)):
+        found = pull(functools.partial(compiled, activation=activation, gain=gain), x, x)[1]
+        same(found, gain * activation(x))
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_rule_defined_inside_cannot_capture_a_tensor(fullgraph):
+    def run(x):
+        slope = 7 * x
+        return with_rules(torch.sin, lambda _, g: (slope * g,))(x)
+
+    with pytest.raises(RuntimeError, match="Pass tensors as arguments" if fullgraph else "FakeTensor"):
+        jit(run, fullgraph=fullgraph)(normal(3, grad=True))
+
+
+class Gain:
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __call__(self, _, g):
+        return (self.gain * g,)
+
+
+@pytest.mark.parametrize("pick", [lambda gain: gain, lambda gain: gain.__call__], ids=["object", "method"])
+def test_another_callable_object_is_never_mistaken_for_the_last(pick):
+    run, x = jit(lambda f, x: f(x)), normal(3)
+    for gain in (7.0, 9.0):
+        f = with_rules(torch.sin, pick(Gain(gain)))
+        same(pull(functools.partial(run, f), x, x)[1], gain * x)
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_the_traceback_of_an_error_keeps_its_message(data, fullgraph):
+    with pytest.raises(RuntimeError if fullgraph else (RuntimeError, ValueError)) as caught:
+        jit(mx.project, fullgraph=fullgraph)(data[0], normal(4, 32))
     assert "got shapes (6, 32) and (4, 32)" in "".join(traceback.format_exception(caught.value))
