@@ -1,21 +1,26 @@
 """Functional arrays for low-precision training and inference."""
 
+from mxarray.core import startup as _startup  # noqa: F401  (before anything imports torch)
+
+# isort: split
 from mxarray import random, recipes
 from mxarray.core import tensor as _tensor
 from mxarray.core.elements import Minifloat, e2m1, e2m3, e3m2, e4m3, e5m2, int8
 from mxarray.core.errors import CapabilityError, FallbackWarning
 from mxarray.core.formats import Format, e8m0, mxfp4, mxfp6_e2m3, mxfp6_e3m2, mxfp8, mxfp8_e5m2, mxint8
 from mxarray.core.groups import Groups
-from mxarray.core.layouts import ND
+from mxarray.core.layouts import ND, NZ
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.prepared import PreparedWeight, prepare
 from mxarray.primitives.backends.selection import backend
+from mxarray.primitives.layouts import portable as _portable
 from mxarray.projection import project
 from mxarray.recipe import Dot, Recipe
 from mxarray.transforms import indexing as _indexing
 from mxarray.transforms import parts as _parts
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
+from mxarray.transforms.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.products import grouped_matmul, matmul
 from mxarray.transforms.quantization import Quantizer, dequantize, quantize, quantize_many
 
@@ -23,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ND",
+    "NZ",
     "CapabilityError",
     "Dot",
     "FallbackWarning",
@@ -58,11 +64,16 @@ __all__ = [
     "quantize",
     "quantize_many",
     "random",
+    "reblock",
     "recipes",
     "stop_gradient",
+    "to_layout",
+    "to_scale_layout",
     "value_and_grad",
     "vjp",
     "vmap",
 ]
 
-_tensor.METHODS.update(from_parts=_parts.from_parts, to=_parts.to, index=_indexing.index, matmul=matmul)
+_tensor.METHODS.update(
+    from_parts=_parts.from_parts, to=_parts.to, index=_indexing.index, matmul=matmul, portable=_portable
+)

@@ -10,9 +10,10 @@ from mxarray import recipes
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.keys import check_key, split
 from mxarray.core.record import from_key
-from mxarray.core.tensor import Operand
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
-from mxarray.recipe import Recipe
+from mxarray.primitives.backends import selection
+from mxarray.recipe import Dot, Recipe
 from mxarray.transforms.quantization import Quantizer, quantize_many
 from mxarray.transforms.tracing import traceable
 
@@ -49,7 +50,18 @@ class PreparedWeight:
         return self.forward.nbytes + self.dgrad.nbytes
 
     def to(self, device: torch.device | str) -> "PreparedWeight":
-        return PreparedWeight(self.forward.to(device), self.dgrad.to(device), self.recipe)
+        """The same weight, laid out for another device."""
+        return _laid_out(self.forward.to(device), self.dgrad.to(device), self.recipe)
+
+
+def _as_weight(w: Operand, dot: Dot) -> Operand:
+    if not isinstance(w, QuantizedTensor) or w.axis != -2:
+        return w
+    return selection.owner(w.device).as_weight(w, dot.lhs.format if isinstance(dot.lhs, Quantizer) else None)
+
+
+def _laid_out(forward: Operand, dgrad: Operand, recipe: Recipe) -> PreparedWeight:
+    return PreparedWeight(_as_weight(forward, recipe.forward), _as_weight(dgrad.mT, recipe.dgrad).mT, recipe)
 
 
 def _flatten(w: PreparedWeight) -> tuple[list[Any], Any]:
@@ -89,4 +101,4 @@ def prepare(
     k_axis, n_axis = (-1, -2) if flipped else (-2, -1)
     requests = [(quantizers[0], k_axis, keys[1]), (quantizers[1], n_axis, keys[3])]
     forward, dgrad = quantize_many(w.mT if flipped else w, requests)
-    return PreparedWeight(forward.mT, dgrad.mT, recipe) if flipped else PreparedWeight(forward, dgrad, recipe)
+    return _laid_out(forward.mT, dgrad.mT, recipe) if flipped else _laid_out(forward, dgrad, recipe)

@@ -1,10 +1,14 @@
 """Backends see matrices blocked along one of their two axes. These functions bring the rest to that form."""
 
+from typing import TypeVar
+
 import torch
 
 from mxarray.core import blocking
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, own_axes
+
+T = TypeVar("T", torch.Tensor, QuantizedTensor, Operand)
 
 
 def unsqueeze(value: Operand, dim: int) -> Operand:
@@ -16,8 +20,23 @@ def unsqueeze(value: Operand, dim: int) -> Operand:
 
 
 def swap_with_rows(q: QuantizedTensor, other: int, axis: int) -> QuantizedTensor:
-    """Exchange a leading axis of an untransposed value with its rows, leaving it blocked along `axis`."""
-    return evolve(map_parts(lambda part: part.transpose(other, -2).contiguous(), q), axis=axis, groups=None)
+    """Swap a leading axis of an untransposed ND value with its rows, leaving it blocked along `axis`."""
+    first, second = (
+        q.ndim + other,
+        q.ndim - 2,
+    )  # paired scales have a further axis
+    return evolve(
+        map_parts(lambda part: part.transpose(first, second).contiguous(), q), axis=axis, groups=None
+    )
+
+
+def as_one_matrix(a: T) -> T | None:
+    """The rows of a stack as one matrix, if that changes no block."""
+    if not isinstance(a, QuantizedTensor):
+        return a.flatten(0, -2)
+    if a.ndim == 2:
+        return a
+    return map_parts(lambda part: part.flatten(0, a.ndim - 2), a) if own_axes(a) == 1 else None
 
 
 def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
 from mxarray.primitives.axes import swap_with_rows, zero_past_groups
+from mxarray.primitives.layouts import row_major
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
@@ -27,7 +28,7 @@ def _decode(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> torch.T
     context.check_groups(q.groups, q.shape[-2])
     if q.axis >= -2:
         return context.backend.dequantize(q, dtype)
-    values = context.backend.dequantize(swap_with_rows(q, q.axis, -2), dtype).transpose(q.axis, -2)
+    values = context.backend.dequantize(swap_with_rows(row_major(q), q.axis, -2), dtype).transpose(q.axis, -2)
     return zero_past_groups(values, q.groups).contiguous()
 
 

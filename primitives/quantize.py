@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mxarray.core import blocking, packing
+from mxarray.core import packing, scale_layouts
 from mxarray.core.encoding import Encoding
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, map_parts
@@ -14,11 +14,20 @@ from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
 def quantize(x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]) -> list[QuantizedTensor]:
-    parts = iter(_QUANTIZE(x, groups, encodings=tuple(encodings)))
-    return [
-        assemble(next(parts), next(parts), encoding.format, encoding.axis, x.shape[-1], x.dtype, groups)
-        for encoding in encodings
-    ]
+    """Each backend does its share of the encodings in one call, so one without a kernel slows no other."""
+    shares: dict[Context, list[int]] = {}
+    for number, encoding in enumerate(encodings):
+        shares.setdefault(_QUANTIZE.context(x, groups, encodings=(encoding,)), []).append(number)
+    results = {}
+    for context, numbers in shares.items():
+        parts = iter(_QUANTIZE.bind(context, x, groups, encodings=tuple([encodings[n] for n in numbers])))
+        for number in numbers:
+            format, axis = encodings[number][:2]
+            scale_layout = context.backend.scale_layout(format)
+            results[number] = assemble(
+                next(parts), next(parts), format, axis, x.shape[-1], x.dtype, groups, scale_layout
+            )
+    return [results[number] for number in range(len(encodings))]
 
 
 def _run(context: Context, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]) -> Tensors:
@@ -40,12 +49,15 @@ def _run(context: Context, x: torch.Tensor, groups: Groups | None, encodings: Se
     return [part for q in results for part in (q.data, q.scales)]
 
 
-def _shapes(_: Context, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]) -> Tensors:
+def _shapes(
+    context: Context, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
+) -> Tensors:
     shapes = []
     for encoding in encodings:
         width = packing.packed_length(x.shape[-1], encoding.format.element.storage_bits)
         shapes.append((*x.shape[:-1], width))
-        shapes.append(blocking.scale_shape(x.shape, encoding.format, encoding.axis, groups))
+        geometry = scale_layouts.Geometry(x.shape, encoding.format, encoding.axis, groups)
+        shapes.append(scale_layouts.shape(geometry, context.backend.scale_layout(encoding.format)))
     return [x.new_empty(shape, dtype=torch.uint8) for shape in shapes]
 
 

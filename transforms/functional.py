@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from mxarray.core.groups import wrap_ends
-from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.layouts import ND
+from mxarray.core.tensor import QuantizedTensor, evolve, own_axes
 from mxarray.core.torch_internals import tree_leaves, tree_map
 from mxarray.transforms.autograd import is_value, unlinked
 
@@ -81,8 +82,12 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
 
 def _batch_position(name: str, axis: int, q: QuantizedTensor) -> int:
     position = axis + q.ndim if axis < 0 else axis
-    matrix = 2 if q.transposed or q.groups is not None else 1
-    if not 0 <= position < q.ndim - max(matrix, -q.axis):
+    if q._device_tiles or (name == "out_axes" and axis < 0 and (q.layout, q.scale_layout) != (ND, "plain")):
+        raise ValueError(
+            f"vmap: cannot take {name}={axis} for {q}. Convert it with mx.to_layout(q, mx.ND), and count "
+            "axes from the front."
+        )
+    if not 0 <= position < q.ndim - own_axes(q):
         raise ValueError(
             f"vmap: {name} must lie before a quantized tensor's blocked, grouped and packed axes, "
             f"got axis {axis} of {q}. Map over the float source instead."

@@ -7,8 +7,10 @@ import torch
 from mxarray.core import packing
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
+from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts
 from mxarray.core.validation import check_quantized
+from mxarray.primitives import layouts
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
@@ -62,6 +64,9 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
         )
     new_axis = q.axis + (drops and axis > q.axis)
     packed_axis = -2 if q.transposed else -1
+    is_plain = q.layout == ND and q.scale_layout == "plain"
+    if not is_plain and (axis >= -2 or q._device_tiles):
+        return layouts.laid_out_like(_index_axis(layouts.plain(q), position, item), q)
     if axis < -2 or (axis != packed_axis and not q.transposed):
         groups = q.groups
         if groups is not None and position < groups.ends.ndim - 1:
@@ -82,7 +87,7 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
         scales=_pick(q.scales, position, item),
         axis=new_axis,
         transposed=False,
-        _padding=packing.padding(codes.shape[-1], bits),
+        _padding=(0, packing.padding(codes.shape[-1], bits)),
         _link=None,
     )
 

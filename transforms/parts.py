@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from mxarray.core import elements, packing
-from mxarray.core.errors import as_int, check_dtype, describe, negative_axis
+from mxarray.core import elements, packing, scale_layouts
+from mxarray.core.errors import as_int, check_choice, check_dtype, describe, negative_axis
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, map_parts
 from mxarray.core.torch_internals import is_concrete
-from mxarray.core.validation import check_quantized, groups_for
+from mxarray.core.validation import check_quantized, check_scale_layout, groups_for
+from mxarray.primitives import layouts
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
@@ -43,10 +44,12 @@ def from_parts(
     shape: Sequence[int] | None,
     dtype: torch.dtype,
     groups: Groups | None,
+    scale_layout: str,
 ) -> QuantizedTensor:
     if not isinstance(format, Format):
         raise TypeError(f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}.")
     check_dtype(_NAME, "dtype", dtype)
+    check_choice(_NAME, "scale_layout", scale_layout, scale_layouts.NAMES)
     data = _as_bytes("data", data, _TORCH_DTYPES.get(format.element))
     scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
     axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
@@ -63,14 +66,21 @@ def from_parts(
         groups = groups_for(_NAME, groups, data.shape[-2], data.device)
         if groups.ends.is_cpu and is_concrete(groups.ends):
             check_ends(_NAME, groups.ends.tolist(), data.shape[-2])
-    q = assemble(data, scales, format, axis, columns, dtype, groups)
+    q = assemble(data, scales, format, axis, columns, dtype, groups, scale_layout)
+    check_scale_layout(_NAME, q, scale_layout)
     check_quantized(_NAME, q)
     return q
 
 
 def _moved(q: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+    if device.type == q.device.type and device.index in (None, q.device.index):
+        return q
+    if q.transposed:  # torch_npu warns about every transposed tensor that it is sent
+        return _moved(q.mT, device).mT
+    source = layouts.row_major(layouts.cleaned(q))
     groups = None if q.groups is None else q.groups.to(device)
-    return evolve(map_parts(lambda part: part.to(device), q), groups=groups)
+    moved = evolve(map_parts(lambda part: part.to(device), source), groups=groups)
+    return layouts.with_layout(moved, q.layout)
 
 
 _move = custom_vjp(_moved, nondiff_argnums=(1,))

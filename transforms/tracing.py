@@ -11,12 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from mxarray.core.dynamo_internals import OBJECTS, call_untraced, pinned
 from mxarray.core.record import Record, from_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import (
-    OBJECTS,
-    call_untraced,
-    pinned,
     register_node,
     specialized,
     tree_map,

@@ -1,6 +1,7 @@
 """Which scale covers which element."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -40,8 +41,50 @@ def scale_index(length: int, block: int, groups: Groups | None, device: torch.de
     position = torch.arange(length, device=device)
     if groups is None:
         return position // block
-    ends = bounded_ends(groups, length)
+    return torch.where(live_rows(groups, length)[:, 0], spread_index(length, block, groups) // block, 0)
+
+
+def spread_index(rows: int, unit: int, groups: Groups) -> torch.Tensor:
+    """The place of each row when group `g` is moved to row `(start // unit + g) * unit`.
+
+    That takes `scale_count(rows, unit, groups) * unit` rows. Those past the last group get the next.
+    """
+    position, ends = torch.arange(rows, device=groups.device), bounded_ends(groups, rows)
     group = torch.searchsorted(ends, position, right=True)
     start = torch.nn.functional.pad(ends, (1, 0))[group]
-    index = start // block + group + (position - start) // block
-    return torch.where(position < ends[-1], index, 0)
+    place = Slots(1, run=unit).of(position, start, group)
+    return torch.where(position < ends[-1], place, scale_count(rows, unit, groups) * unit)
+
+
+class Slots(NamedTuple):
+    """How scale rows are numbered. Each group's begin at a multiple of `run`, unless `restart` is off."""
+
+    block: int
+    run: int = 1
+    restart: bool = True
+
+    def first(self, start: torch.Tensor, group: torch.Tensor) -> torch.Tensor:
+        return self.run * (start // (self.run * self.block) + group)
+
+    def of(self, row: torch.Tensor, start: torch.Tensor, group: torch.Tensor) -> torch.Tensor:
+        """The slot of a row of `group`, which begins at row `start`."""
+        return self.first(start, group) + (row - start) // self.block if self.restart else row // self.block
+
+
+def regroup(scales: torch.Tensor, groups: Groups, rows: int, source: Slots, target: Slots) -> torch.Tensor:
+    """Give each block of `target` the scale of its first row under `source`. Unused slots get zero."""
+    ends = bounded_ends(groups, rows)
+    starts = torch.nn.functional.pad(ends[..., :-1], (1, 0))
+    first = target.first(starts, torch.arange(ends.shape[-1], device=ends.device))
+    count = target.run * scale_count(rows, target.run * target.block, groups)
+    if rows == 0:
+        return scales.new_zeros(*scales.shape[:-2], count, scales.shape[-1])
+    slot = torch.arange(count, device=ends.device).expand(*ends.shape[:-1], count).contiguous()
+    group = torch.searchsorted(first, slot, right=True) - 1
+    start = starts.gather(-1, group)
+    row = start + (slot - first.gather(-1, group)) * target.block
+    used = row < ends.gather(-1, group)
+    shape = (*ends.shape[:-1], *[1] * (scales.ndim - ends.ndim - 1), count, 1)
+    index = torch.where(used, source.of(row, start, group), 0).view(shape)
+    picked = scales.gather(-2, index.expand(*scales.shape[:-2], count, scales.shape[-1]))
+    return torch.where(used.view(shape), picked, 0)

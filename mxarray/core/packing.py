@@ -5,11 +5,15 @@ import torch
 _CODES_PER_UNIT = {4: 2, 6: 4, 8: 1}
 
 
+def shortfall(length: int, unit: int) -> int:
+    """What `length` lacks to be a multiple of `unit`."""
+    # The sign changes after `int`, because torch 2.9 loses its guard on a negative size's remainder.
+    return -int(length % unit) % unit
+
+
 def padding(length: int, bits: int) -> int:
     """The zero codes that fill up a row of `length` codes to whole bytes."""
-    unit = _CODES_PER_UNIT[bits]
-    # The sign changes after `int`, because torch 2.9 loses its guard on a negative size's remainder.
-    return 0 if bits == 8 else -int(length % unit) % unit
+    return 0 if bits == 8 else shortfall(length, _CODES_PER_UNIT[bits])
 
 
 def packed_length(length: int, bits: int) -> int:

@@ -9,15 +9,16 @@ import torch
 from mxarray.core import packing
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
-from mxarray.core.layouts import ND, Layout
+from mxarray.core.layouts import ND, TILE_ROWS, Layout
 from mxarray.core.record import from_key
+from mxarray.core.scale_layouts import Geometry
 from mxarray.core.torch_internals import register_node
 
 METHODS: dict[str, Callable[..., Any]] = {}
 """Methods that need a gradient rule or a backend. The top level fills this in."""
 
 _CHILDREN = ("data", "scales", "global_scale", "zero_point", "groups", "_link")
-_STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding")
+_STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding", "_device_tiles")
 
 
 @attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
@@ -31,7 +32,9 @@ class QuantizedTensor:
     data: torch.Tensor
     """uint8 codes, packed along the stored last dimension. `mT` leaves them as they are."""
     scales: torch.Tensor
-    """E8M0 bytes, in the logical shape with the blocked axis replaced by the block count."""
+    """E8M0 bytes, in the logical shape with the blocked axis replaced by the block count.
+
+    That is the plain layout. `mT` leaves scales in any other as they are."""
     global_scale: torch.Tensor | None
     zero_point: torch.Tensor | None
     groups: Groups | None
@@ -45,7 +48,10 @@ class QuantizedTensor:
     scale_layout: str
     transposed: bool
     """Whether the last two axes are swapped relative to `data`."""
-    _padding: int
+    # The rows and columns of zero codes that `data` holds beyond the stored shape.
+    _padding: tuple[int, int]
+    # Whether the device keeps the tiles of `layout` behind a `data` of row-major shape, as an Ascend does.
+    _device_tiles: bool
     # Four bytes expanded to the logical shape. Consumers send their cotangent here, and
     # `quantize` passes it on to the source. None when no gradient is tracked.
     _link: torch.Tensor | None
@@ -63,19 +69,24 @@ class QuantizedTensor:
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
         groups: Groups | None = None,
+        scale_layout: str = "plain",
     ) -> "QuantizedTensor":
         """Wrap existing codes and scales, without copying them.
 
         `data` is uint8 or the element's own torch dtype, and `scales` is uint8 or `float8_e8m0fnu`.
         Give `shape` when packing has padded the last dimension. `dtype` is the default dtype of results.
         """
-        result: QuantizedTensor = METHODS["from_parts"](data, scales, format, axis, shape, dtype, groups)
+        result: QuantizedTensor = METHODS["from_parts"](
+            data, scales, format, axis, shape, dtype, groups, scale_layout
+        )
         return result
 
     @property
     def shape(self) -> torch.Size:
         shape = list(self.data.shape)
-        shape[-1] = shape[-1] * 8 // self.format.element.storage_bits - self._padding
+        if self.layout.c0 is not None and not self._device_tiles:
+            shape[-4:] = shape[-3] * TILE_ROWS - self._padding[0], shape[-4] * shape[-1]
+        shape[-1] = shape[-1] * 8 // self.format.element.storage_bits - self._padding[1]
         if self.transposed:
             shape[-2], shape[-1] = shape[-1], shape[-2]
         return torch.Size(shape)
@@ -108,7 +119,7 @@ class QuantizedTensor:
             raise ValueError(f"mT: needs at least 2 dimensions, got shape {tuple(self.shape)}.")
         return evolve(
             self,
-            scales=self.scales.mT,
+            scales=self.scales.mT if self.scale_layout == "plain" else self.scales,
             axis={-1: -2, -2: -1}.get(self.axis, self.axis),
             transposed=not self.transposed,
             _link=None if self._link is None else self._link.mT,
@@ -139,14 +150,18 @@ class QuantizedTensor:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unflatten, _flatten(evolve(self, _link=None))
+        return _unflatten, _flatten(METHODS["portable"](evolve(self, _link=None)))
 
     def __repr__(self) -> str:
-        if not isinstance(self.data, torch.Tensor) or self.data.ndim < 1 + self.transposed:
+        if not isinstance(self.data, torch.Tensor) or self.data.ndim < least_data_rank(self):
             return f"QuantizedTensor({self.format}, data={self.data!r})"
         fields = [f"{self.format}", f"shape={tuple(self.shape)}", f"axis={self.axis}", f"dtype={self.dtype}"]
         if self.groups is not None:
             fields.append(f"groups={len(self.groups)}")
+        if self.layout != ND:
+            fields.append(f"layout={self.layout}")
+        if self.scale_layout != "plain":
+            fields.append(f"scale_layout={self.scale_layout!r}")
         if self.device.type != "cpu":
             fields.append(f"device='{self.device}'")
         return f"QuantizedTensor({', '.join(fields)})"
@@ -172,6 +187,7 @@ def assemble(
     columns: int,
     dtype: torch.dtype,
     groups: Groups | None,
+    scale_layout: str = "plain",
 ) -> QuantizedTensor:
     """An untransposed value whose last axis has `columns` elements, unchecked."""
     return _build(
@@ -183,9 +199,10 @@ def assemble(
             "axis": axis,
             "dtype": dtype,
             "layout": ND,
-            "scale_layout": "plain",
+            "scale_layout": scale_layout,
             "transposed": False,
-            "_padding": packing.padding(columns, format.element.storage_bits),
+            "_padding": (0, packing.padding(columns, format.element.storage_bits)),
+            "_device_tiles": False,
         }
     )
 
@@ -198,6 +215,21 @@ def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
 def stored(q: QuantizedTensor) -> QuantizedTensor:
     """`q` in the orientation of its data."""
     return q.mT if q.transposed else q
+
+
+def geometry(q: QuantizedTensor) -> Geometry:
+    """What the scales of an untransposed value cover."""
+    return Geometry(q.shape, q.format, q.axis, q.groups)
+
+
+def own_axes(q: QuantizedTensor) -> int:
+    """How many trailing axes the blocks, groups and layouts involve. Those before them are a plain batch."""
+    is_matrix = q.transposed or q.groups is not None or q.layout != ND or q.scale_layout == "swizzled"
+    return max(-q.axis, 2 if is_matrix else 1)
+
+
+def least_data_rank(q: QuantizedTensor) -> int:
+    return own_axes(q) + (2 if q.layout != ND and not q._device_tiles else 0)
 
 
 def map_parts(function: Callable[[torch.Tensor], torch.Tensor], q: QuantizedTensor) -> QuantizedTensor:

@@ -6,10 +6,11 @@ no longer be. The kernels rely on these checks to stay in bounds.
 
 import torch
 
-from mxarray.core import blocking, packing
+from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.groups import Groups, check_ends
-from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.core.layouts import TILE_ROWS
+from mxarray.core.tensor import Operand, QuantizedTensor, geometry, least_data_rank, own_axes, stored
 from mxarray.core.torch_internals import is_concrete
 
 
@@ -19,8 +20,8 @@ def check_quantized(operation: str, q: object) -> None:
     for name, part in (("data", q.data), ("scales", q.scales)):
         if not isinstance(part, torch.Tensor) or part.dtype != torch.uint8:
             raise TypeError(f"{operation}: {name} of {q.format} must be uint8, got {describe(part)}.")
-    rank = max(-q.axis, 2 if q.transposed or q.groups is not None else 1)
-    if min(q.data.ndim, q.scales.ndim) < rank:
+    rank = own_axes(q)
+    if q.data.ndim < least_data_rank(q) or q.scales.ndim < rank:
         raise ValueError(
             f"{operation}: data and scales need at least {rank} dimensions here, got shapes "
             f"{tuple(q.data.shape)} and {tuple(q.scales.shape)}. Map over leading, unblocked axes only."
@@ -33,16 +34,30 @@ def check_quantized(operation: str, q: object) -> None:
         _check_own_groups(operation, q, q.groups)
     q = stored(q)
     shape, bits = q.shape, q.format.element.storage_bits
-    if shape[-1] < 0 or packing.packed_length(shape[-1], bits) != q.data.shape[-1]:
+    if q.layout.c0 is not None and not q._device_tiles:
+        if min(shape) < 0 or q.data.shape[-2:] != (TILE_ROWS, q.layout.c0 * bits // 8):
+            raise ValueError(
+                f"{operation}: data of shape {tuple(q.data.shape)} does not hold the tiles of {q.layout}. "
+                "Change the layout with mx.to_layout."
+            )
+    elif shape[-1] < 0 or packing.packed_length(shape[-1], bits) != q.data.shape[-1]:
         raise ValueError(
             f"{operation}: rows of {q.data.shape[-1]} bytes do not hold whole units of {bits}-bit codes. "
             "FP4 packs two codes in a byte, and FP6 four in three bytes."
         )
-    expected = blocking.scale_shape(shape, q.format, q.axis, q.groups)
+    expected = scale_layouts.shape(geometry(q), q.scale_layout)
     if q.scales.shape != expected:
         raise ValueError(
             f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs scales "
-            f"of shape {expected}, got {tuple(q.scales.shape)}."
+            f"of shape {expected}, got {tuple(q.scales.shape)}. The scale layout is {q.scale_layout!r}."
+        )
+
+
+def check_scale_layout(operation: str, q: QuantizedTensor, name: str) -> None:
+    if name == "swizzled" and (q.ndim < 2 or q.axis < -2):
+        raise ValueError(
+            f"{operation}: swizzled scales need a matrix blocked along axis -1 or -2, got shape "
+            f"{tuple(q.shape)} and axis {q.axis}."
         )
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from mxarray.core.encoding import Encoding
+from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
+from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
 
 
@@ -15,25 +17,48 @@ class Backend(ABC):
     """Kernels for the primitives.
 
     They get real tensors whose shapes are checked, of at least two dimensions and blocked along
-    one of the last two. Group sizes on the CPU are checked too. Results are new, contiguous tensors.
+    one of the last two, in any layout. Group sizes on the CPU are checked too.
+    Results are new, contiguous tensors.
     """
 
     name: str
     device_type: str | None
     """The device that it serves, or None for any."""
+    leaves_gaps = False
+    """Whether its quantizers leave arbitrary bytes between groups and past the last one."""
 
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         """Why there is no kernel for this call, or None. Reads shapes and types, never values."""
         return None
+
+    def scale_layout(self, format: Format) -> str:
+        """The layout of the scales that `quantize` returns."""
+        return "plain"
+
+    def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
+        """`w`, laid out so that products with a left operand in `partner` take it as it is."""
+        return w
+
+    def has_tiles(self, q: QuantizedTensor, layout: Layout) -> bool:
+        """Whether the device can keep the codes of `q` in `layout` behind a tensor of row-major shape."""
+        return False
+
+    def to_device_tiles(self, q: QuantizedTensor, layout: Layout) -> torch.Tensor:
+        """The row-major codes of `q` in such storage."""
+        raise NotImplementedError
+
+    def from_device_tiles(self, q: QuantizedTensor) -> torch.Tensor:
+        """The reverse. A device without such storage got the codes through a copy, which undid the tiles."""
+        return q.data.clone()
 
     @abstractmethod
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
     ) -> list[QuantizedTensor]: ...
 
-    @abstractmethod
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-        """Decode an untransposed value."""
+        """Decode an untransposed value. A backend that refuses every such call need not have this."""
+        raise NotImplementedError
 
     @abstractmethod
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from mxarray.core.errors import CapabilityError, FallbackWarning, check_choice, describe
 from mxarray.primitives.backends.base import Backend
 
-NAMES = ("reference", "cpu")
+NAMES = ("reference", "cpu", "npu")
 
 
 class _Choice(threading.local):
@@ -29,7 +29,7 @@ _warned: set[str] = set()
 class backend:
     """A context in which one backend runs every call, also in the backward pass of those calls.
 
-    `name` is `"reference"`, `"cpu"`, or None to let the tensors' device decide. A forced backend
+    `name` is `"reference"`, `"cpu"`, `"npu"`, or None to let the tensors' device decide. A forced backend
     raises `mx.CapabilityError` for a call that it has no kernel for, instead of falling back.
     With `check=True`, group sizes on an accelerator are read and checked, which makes the host wait.
     """
@@ -54,6 +54,11 @@ def load(name: str) -> Backend:
     """Import a backend on first use."""
     result: Backend = importlib.import_module(f"mxarray.primitives.backends.{name}").BACKEND
     return result
+
+
+def owner(device: torch.device) -> Backend:
+    """The backend that knows a device's storage, whichever one is forced."""
+    return load("npu" if device.type == "npu" else "reference")
 
 
 def select(primitive: str, device: torch.device, *operands: Any, **params: Any) -> Backend:

@@ -52,7 +52,10 @@ def test_bytes_are_equal_without_avx512():
 def test_kernels_compile_for_aarch64(format, axis):
     target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
     encoding = Encoding(format, axis, "round_up", "nearest")
-    for text in (quantize.source(encoding, torch.float16), decode.source(format, axis, torch.float16, False)):
+    for text in (
+        quantize.source(encoding, torch.float16),
+        decode.source(format, axis, 32, torch.float16, False),
+    ):
         code = compiler.object_code(text, target)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine
         assert b"hfsf" not in code and b"sfhf" not in code  # no software conversion of half precision

@@ -10,6 +10,7 @@ from mxarray.core import blocking
 from mxarray.core.formats import Format
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import materialized
+from mxarray.primitives import layouts
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
@@ -19,15 +20,18 @@ _TASK_ELEMENTS = 1 << 15
 
 
 @functools.cache
-def _kernel(format: Format, axis: int, dtype: torch.dtype, watch: bool) -> int:
-    return compiler.load(kernel.source(format, axis, dtype, watch))
+def _kernel(format: Format, axis: int, c0: int | None, dtype: torch.dtype, watch: bool) -> int:
+    return compiler.load(kernel.source(format, axis, c0, dtype, watch))
 
 
 class Decoder:
     """An untransposed quantized tensor, as a flat stack of matrices."""
 
     def __init__(self, q: QuantizedTensor) -> None:
-        self._format, self._axis = q.format, q.axis
+        q = layouts.with_scale_layout(layouts.tiled(q, q.layout), "plain")
+        self._format, self._axis, self._c0 = q.format, q.axis, q.layout.c0
+        self._matrix_bytes = math.prod(q.data.shape[q.ndim - 2 :])
+        self._tile_column_bytes = math.prod(q.data.shape[q.ndim - 1 :])
         self._data, self._scales = materialized(q.data), materialized(q.scales)
         self._live = self._rows = q.shape[-2]
         self._index = None
@@ -48,10 +52,11 @@ class Decoder:
         band = max(1, _TASK_ELEMENTS // width)
         bands, alarm = -(-height // band), ctypes.c_bool()
         arguments = kernel.Arguments(
-            data=self._data.data_ptr() + matrix * self._rows * row_bytes,
+            data=self._data.data_ptr() + matrix * self._matrix_bytes,
             scales=self._scales.data_ptr() + matrix * scale_rows * scale_columns,
             out=out.data_ptr(),
-            rows=self._rows,
+            matrix_bytes=self._matrix_bytes,
+            tile_column_bytes=self._tile_column_bytes,
             row_bytes=row_bytes,
             scale_rows=scale_rows,
             scale_columns=scale_columns,
@@ -66,7 +71,7 @@ class Decoder:
             band_count=bands,
             alarm=ctypes.addressof(alarm),
         )
-        code = _kernel(self._format, self._axis, out.dtype, watch)
+        code = _kernel(self._format, self._axis, self._c0, out.dtype, watch)
         launch([(code, arguments)], math.prod(out.shape[:-2]) * bands, out.numel())
         return not alarm.value
 

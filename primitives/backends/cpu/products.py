@@ -9,6 +9,7 @@ import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
+from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.decode import dequantize
 from mxarray.primitives.backends.cpu.jit import compiler
@@ -96,22 +97,15 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
 def _gathered(operand: Operand, matrices: torch.Tensor) -> torch.Tensor:
     """Some matrices of a stack, in float32."""
 
+    batch = operand.shape[:-2]
+
     def pick(part: torch.Tensor) -> torch.Tensor:
-        return part[torch.unravel_index(matrices, part.shape[:-2])] if part.ndim > 2 else part[None]
+        return part[torch.unravel_index(matrices, batch)] if batch else part[None]
 
     if not isinstance(operand, QuantizedTensor):
         return pick(operand).float()
     values = dequantize(map_parts(pick, stored(operand)), torch.float32)
     return values.mT if operand.transposed else values
-
-
-def _as_one_matrix(a: Operand) -> Operand | None:
-    """The rows of a stack as one matrix, if that changes no block."""
-    if not isinstance(a, QuantizedTensor):
-        return a.flatten(0, -2)
-    if a.transposed or a.axis != -1 or a.groups is not None:
-        return None
-    return map_parts(lambda part: part.flatten(0, -2), a)
 
 
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
@@ -121,7 +115,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
     result = memory.empty((*of_a.shape, height, width), dtype)
     if result.numel() == 0:
         return result
-    if math.prod(b.shape[:-2]) == 1 and (rows := _as_one_matrix(a)) is not None:
+    if math.prod(b.shape[:-2]) == 1 and (rows := as_one_matrix(a)) is not None:
         out = result.view(-1, width)
         bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)
         _Product(rows, b, dtype, bias is not None).fill(out, 0, 0, range(len(out)), range(depth), bias)

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 import torch
 
 from mxarray.core.encoding import Encoding
+from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.reference import products, scaling
+from mxarray.primitives.layouts import plain
 
 
 class Reference(Backend):
     name = "reference"
     device_type = None
+
+    def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
+        return plain(w)
 
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]

@@ -13,6 +13,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends.reference import codes
+from mxarray.primitives.layouts import plain
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -58,7 +59,7 @@ def quantize(x: torch.Tensor, groups: Groups | None, encoding: Encoding) -> Quan
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    element = q.format.grid
+    q, element = plain(q), q.format.grid
     elements = codes.decode(packing.unpack(q.data, element.storage_bits, q.shape[-1]), element)
     index = _scale_index(elements, q.format.block, q.axis, q.groups)
     values = elements * _powers(q.device)[q.scales.long()].index_select(q.axis, index)

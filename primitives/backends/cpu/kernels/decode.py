@@ -19,7 +19,9 @@ class Arguments(NamedTuple):
     data: Any
     scales: Any
     out: Any
-    rows: Any
+    matrix_bytes: Any
+    tile_column_bytes: Any
+    """The distance between neighbouring tiles of a row. Only NZ data has them."""
     row_bytes: Any
     scale_rows: Any
     scale_columns: Any
@@ -40,7 +42,7 @@ class Arguments(NamedTuple):
     """A watching kernel sets this byte if a value is unsafe in a bfloat16 GEMM."""
 
 
-def source(format: Format, axis: int, dtype: torch.dtype, watch: bool) -> str:
+def source(format: Format, axis: int, c0: int | None, dtype: torch.dtype, watch: bool) -> str:
     k = Kernel()
     a = k.arguments(Arguments)
     element, lanes, size = format.grid, lanes_for(format.block, axis), dtype.itemsize
@@ -58,15 +60,18 @@ def source(format: Format, axis: int, dtype: torch.dtype, watch: bool) -> str:
             with k.when(a.scale_index.differs(0)):
                 scale_row.value = k.load(a.scale_index + row * 8, I64)
             scales = a.scales + (matrix * a.scale_rows + scale_row.value) * a.scale_columns
-            data = a.data + (matrix * a.rows + row) * a.row_bytes
+            data = a.data + matrix * a.matrix_bytes + row * a.row_bytes
 
             def body(column: Value, count: Value | None) -> None:
                 if axis == -1:
                     byte = k.load(scales + column // format.block, I8)
                 else:
                     byte = k.load(scales + column, I8, lanes, count)
+                run, offset = (
+                    (data, column) if c0 is None else (data + column // c0 * a.tile_column_bytes, column % c0)
+                )
                 elements = codes.decode(
-                    codes.load_codes(k, data, column, element.storage_bits, lanes, count), element
+                    codes.load_codes(k, run, offset, element.storage_bits, lanes, count), element
                 )
                 exact = elements * e8m0.value(byte.to(I32))
                 values = exact.min(limit).max(-limit)
