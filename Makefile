@@ -8,14 +8,18 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	$(BIN)/mxarray compare
 
+# Two test processes run at once, and their OpenMP threads would spin against each other.
+test test-npu: export OMP_NUM_THREADS = 1
+
 test: .venv/.dev torch-npu
 	$(BIN)/pytest -n 2
-	$(MAKE) test-npu
+	$(MAKE) -j 2 --output-sync test-npu
 
 # The real torch_npu on a stand-in for CANN. A process can imitate only one chip.
-test-npu: .venv/.dev torch-npu
-	$(BIN)/python -m tests.cann --chip 950 -m pytest tests/npu
-	$(BIN)/python -m tests.cann --chip A2 -m pytest tests/npu
+test-npu: test-npu-950 test-npu-A2
+
+test-npu-%: .venv/.dev torch-npu
+	$(BIN)/python -m tests.cann --chip $* -m pytest tests/npu
 
 torch-npu: $(if $(MXARRAY_TORCH_NPU),,.venv/torch_npu/.installed)
 

@@ -78,6 +78,19 @@ def test_mxfp8(counts, x_dtype, w_dtype):
 
 @on_each_backend
 @dense_and_grouped
+@pytest.mark.parametrize("name", ["w4a8", "w4a8_block128", "mxfp4"])
+@pytest.mark.parametrize(("k", "n"), [(192, 64), (41, 35)])
+def test_every_recipe(counts, name, k, n):
+    shapes = (44, k), (k, n) if counts is None else (len(counts), k, n), (44, n)
+    check(
+        *[normal(*shape, seed=i, dtype=torch.bfloat16) for i, shape in enumerate(shapes)],
+        counts,
+        getattr(mx.recipes, name),
+    )
+
+
+@on_each_backend
+@dense_and_grouped
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize(("dot", "side"), SLOTS)
 def test_each_slot_reaches_its_own_operand(counts, flipped, dot, side):

@@ -1,13 +1,16 @@
-"""The `mxarray` command. A subcommand is a module with `add_arguments(parser)` and `run(options)`."""
+"""The `mxarray` command. A subcommand is a module with `add_arguments(parser)` and `run(options)`.
+
+`run` may return an exit status.
+"""
 
 import sys
 from collections.abc import Sequence
 
 import mxarray
-from mxarray.cli import compare
+from mxarray.cli import compare, doctor, verify
 from mxarray.cli.arguments import CommandError, Parser
 
-_SUBCOMMANDS = {"compare": compare}
+_SUBCOMMANDS = {"compare": compare, "doctor": doctor, "verify": verify}
 
 
 def _parser() -> Parser:
@@ -23,8 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     try:
         options = _parser().parse_args(argv)
-        _SUBCOMMANDS[options.command].run(options)
+        return _SUBCOMMANDS[options.command].run(options) or 0
     except CommandError as error:
         print("mxarray: error:", *str(error).split(), file=sys.stderr)
         return 2
-    return 0

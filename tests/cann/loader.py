@@ -22,7 +22,7 @@ def load(name):
     global _chip
     if _chip is not None:
         raise RuntimeError(f"the double is already loaded as chip {_chip}; use a process for each chip")
-    folder = _wheel_folder()
+    folder = wheel_folder()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # run each kernel in the thread that calls it
 
@@ -36,7 +36,7 @@ def load(name):
     meta.install()
 
 
-def _wheel_folder():
+def wheel_folder():
     default = pathlib.Path(__file__).parents[2] / ".venv" / "torch_npu"
     folder = pathlib.Path(os.environ.get(WHEEL_VARIABLE, default)).resolve()
     if not (folder / "torch_npu" / "__init__.py").exists():

@@ -18,8 +18,14 @@ def quant_matmul(x1, x2, x1_scale, x2_scale, bias, group_size, out, **unused):
     # torch_npu passes a tensor of shape [0] for an offset that the caller left out.
     checks.absent(**{name: value for name, value in unused.items() if getattr(value, "shape", None) != (0,)})
     mode = operands.select_mode(MODES, x1, x2)
-    for name, operand in ("x1", x1), ("x2", x2):
-        checks.tensor(name, operand, [operand.dtype], ranks=range(2, 7))
+    checks.tensor("x1", x1, [x1.dtype], ranks=range(2, 7))
+    checks.tensor(
+        "x2",
+        x2,
+        [x2.dtype],
+        ranks=range(2, 7),
+        c0=32 if x1.dtype == E4M3 and x2.dtype in (E4M3, E2M1) else None,
+    )
     (m, k), n = x1.shape[-2:], x2.shape[-1]
     require(x2.shape[-2] == k, f"x1 and x2 must agree on K, got shapes {x1.shape} and {x2.shape}")
     checks.dense("out", out, [out.dtype], (*np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), m, n))
@@ -61,11 +67,12 @@ def _mxfp4(call):
 def _mx_w4a8(call):
     checks.only_on_950("MX W4A8")
     checks.dense("x1", call.x1, [E4M3], ranks=[2])
-    checks.tensor("x2", call.x2, [E2M1], ranks=[2])
+    checks.tensor("x2", call.x2, [E2M1], ranks=[2], c0=32)
     checks.layout("x2", call.x2, transposed=True)
     checks.tensor("out", call.out, HALVES)
     k, n = call.x2.shape
     require(k % 8 == 0, f"MX W4A8 needs K to be a multiple of 8, got {k}")
+    require(not call.x2.is_nz or k % 64 == n % 64 == 0, f"NZ needs multiples of 64, got K = {k} and N = {n}")
     if call.bias:
         checks.dense("bias", call.bias, [call.out.dtype], (1, n))
     return _mx_product(call)

@@ -1,0 +1,37 @@
+"""Show the versions, the devices, and which formats run natively on them."""
+
+import argparse
+
+import torch
+
+from mxarray.cli import machine, modes
+from mxarray.cli.table import table
+from mxarray.primitives.backends import selection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _device(name: str) -> str:
+    heading = f"{name}: {machine.device_name(torch.device(name))}"
+    if name not in selection.NAMES:
+        return f"{heading}\nEvery call runs on 'reference'."
+    found = {mode.name: modes.refusals(selection.load(name), mode) for mode in modes.MODES}
+    reasons = list(dict.fromkeys(reason for row in found.values() for reason in row.values() if reason))
+    rows = [
+        [
+            mode,
+            *(f"reference [{reasons.index(reason) + 1}]" if reason else "native" for reason in row.values()),
+        ]
+        for mode, row in found.items()
+    ]
+    notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
+    return "\n".join([heading, table(["mode", "quantize", *modes.FORMS], rows), *notes])
+
+
+def run(options: argparse.Namespace) -> None:
+    print(", ".join(f"{name} {version}" for name, version in machine.versions().items() if version))
+    problem = machine.npu_problem()
+    sections = [_device("cpu"), f"npu: {problem}" if problem else _device("npu")]
+    print("", *sections, *([_device("cuda")] if torch.cuda.is_available() else []), sep="\n\n")

@@ -1,0 +1,52 @@
+"""What this machine has."""
+
+import importlib
+import importlib.metadata
+import platform
+
+import torch
+
+import mxarray as mx
+from mxarray.core import startup
+from mxarray.primitives.backends.cpu.jit import compiler
+
+_NO_CANN = (
+    "torch_npu is installed but does not load: {error}\n"
+    "It needs Huawei's CANN toolkit. On an Ascend host, install the CANN release that matches torch_npu and\n"
+    "source its set_env.sh. Anywhere else, `pip uninstall torch-npu`, or set\n"
+    "TORCH_DEVICE_BACKEND_AUTOLOAD=0, without which a plain `import torch` fails too."
+)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def versions() -> dict[str, str | None]:
+    others = {name: _version(name) for name in ("torch", "torch_npu", "llvmlite")}
+    return {"mxarray": mx.__version__, "python": platform.python_version(), **others}
+
+
+def npu_problem() -> str | None:
+    """Why no Ascend can be used, or None."""
+    if _version("torch_npu") is None:
+        return "torch_npu is not installed. On an Ascend host, install mxarray's npu extra."
+    try:
+        if "torch_npu" in startup.failures:
+            raise startup.failures["torch_npu"]
+        available = importlib.import_module("torch_npu").npu.is_available()
+    except Exception as error:
+        return _NO_CANN.format(error=str(error).strip().partition("\n")[0])
+    return (
+        None if available else "torch_npu loads, but finds no device. Check the driver with `npu-smi info`."
+    )
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{platform.machine()} {compiler.host().cpu}, {torch.get_num_threads()} threads"
+    module = torch.get_device_module(device)
+    return str(module.get_device_name(device)) if hasattr(module, "get_device_name") else device.type

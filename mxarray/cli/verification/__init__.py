@@ -1,0 +1,11 @@
+"""The checks of `mxarray verify`. A suite is a function that yields them."""
+
+from mxarray.cli.verification import products, quantizers
+
+SUITES = {
+    "quantize": quantizers.quantize_checks,
+    "dequantize": quantizers.dequantize_checks,
+    "layout": quantizers.layout_checks,
+    "product": products.product_checks,
+    "project": products.project_checks,
+}
