@@ -46,6 +46,9 @@ class Descriptor:
     def values(self):
         return self.read().astype(np.float64)
 
+    def floats(self):
+        return self.read().astype(np.float32)
+
     def write(self, array):
         """Store `array`, which holds the elements' bits, as the only content of a fresh allocation."""
         if array.shape != self.shape:

@@ -1,19 +1,25 @@
 """Run the vendor's meta function before each of its operators: it and the C++ make different checks."""
 
+import contextlib
 import functools
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 OPERATORS = [
+    "npu_dynamic_block_quant",
     "npu_dynamic_mx_quant",
     "npu_dynamic_mx_quant_with_dual_axis",
+    "npu_dynamic_quant",
     "npu_grouped_dynamic_mx_quant",
     "npu_grouped_matmul",
     "npu_quant_matmul",
+    "npu_quantize",
+    "npu_trans_quant_param",
 ]
 
 _library = torch.library.Library("npu", "FRAGMENT")
+_enabled = True
 
 
 def install():
@@ -23,9 +29,21 @@ def install():
         _library.impl(op, kernel, "PrivateUse1", with_keyset=True)
 
 
+@contextlib.contextmanager
+def skipped():
+    """Go straight to the C++, as eager mode on a card does, for a valid call that a meta function refuses."""
+    global _enabled
+    previous, _enabled = _enabled, False
+    try:
+        yield
+    finally:
+        _enabled = previous
+
+
 def _checked(op, native, keys, /, *args, **kwargs):
-    meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
-    op(*meta_args, **meta_kwargs)
+    if _enabled:
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        op(*meta_args, **meta_kwargs)
     return native.call_boxed(keys, *args, **kwargs)
 
 

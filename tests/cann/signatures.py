@@ -1,12 +1,21 @@
 """The aclnn entry points that the double exports, and the order of their arguments.
 
-torch_npu calls the newest version of an entry point that it finds, so only that one is listed.
+torch_npu calls the newest version of an entry point that it finds, so only that one is listed, unless the
+arguments decide the version.
 An argument is `name` for a tensor, or `name:kind` with a kind from C_TYPES.
 """
 
 import typing
 
-from tests.cann.kernels import copy, format_cast, grouped_matmul, mx_quant, quant_matmul
+from tests.cann.kernels import (
+    copy,
+    format_cast,
+    grouped_matmul,
+    mx_quant,
+    packed_scale,
+    quant_matmul,
+    scaled_quant,
+)
 
 # kind: (C type, member of the `slot` union)
 C_TYPES = {
@@ -66,6 +75,28 @@ ENTRY_POINTS = {
         "x group_index round_mode:str dst_type:dtype block_size:int scale_alg:int dst_type_max:double "
         "y scale",
     ),
+    "DynamicQuantV2": EntryPoint(
+        scaled_quant.dynamic, "x smooth_scales group_index dst_type:dtype y scale offset"
+    ),
+    "DynamicQuantV3": EntryPoint(
+        scaled_quant.dynamic,
+        "x smooth_scales group_index dst_type:dtype symmetric:bool mode:str y scale offset",
+    ),
+    "DynamicQuantV4": EntryPoint(
+        scaled_quant.dynamic,
+        "x smooth_scales group_index dst_type:dtype symmetric:bool mode:str dst_type_max:float "
+        "y scale offset",
+    ),
+    "DynamicBlockQuantV2": EntryPoint(
+        scaled_quant.block,
+        "x min_scale:double round_mode:str dst_type:dtype rows:int columns:int dst_type_max:double y scale",
+    ),
+    "Quantize": EntryPoint(scaled_quant.dividing, "x scales zero_points dst_type:dtype axis:int y"),
+    "AscendQuantV3": EntryPoint(
+        scaled_quant.multiplying,
+        "x scales zero_points sqrt_mode:bool round_mode:str dst_type:dtype axis:int y",
+    ),
+    "TransQuantParamV3": EntryPoint(packed_scale.trans_quant_param, "scale offset round_mode:int out"),
     "GroupedMatmulV4": _grouped_matmul(""),
     "GroupedMatmulV5": _grouped_matmul("tuning_config:ints"),
     "GroupedMatmulWeightNz": _grouped_matmul("tuning_config:ints quant_group_size:int"),

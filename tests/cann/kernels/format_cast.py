@@ -1,6 +1,6 @@
 """`npu_format_cast`, between ND and NZ."""
 
-from tests.cann import checks, elements, nz
+from tests.cann import checks, elements, loader, nz
 from tests.cann.checks import require
 from tests.cann.elements import E2M1, E4M3
 
@@ -32,6 +32,10 @@ def plan(src, wanted, partner):
 
 def format_cast(src, dst):
     _, format, c0 = _layout(src)
+    require(
+        src.is_nz or dst.is_nz or loader.chip() == "950",
+        "dst was allocated as ND: on this chip NZ needs torch.npu.config.allow_internal_format = True",
+    )
     checks.dense("dst", dst, [src.dtype], src.shape, c0=c0)
     checks.layout("src", src, transposed=False)
     require(

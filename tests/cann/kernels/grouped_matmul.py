@@ -1,7 +1,7 @@
 """`npu_grouped_matmul` with one tensor for each operand.
 
 A mode checks what is particular to it and returns `product(group, start, end)`, which computes one
-group's result in float64. To add a mode, write that function and list it in MODES.
+group's result, bias included. To add a mode, write that function and list it in MODES.
 """
 
 import itertools
@@ -9,10 +9,10 @@ import types
 
 import numpy as np
 
-from tests.cann import checks, elements, loader
+from tests.cann import checks, elements
 from tests.cann.checks import require
-from tests.cann.elements import E2M1, E4M3, E8M0, FLOATS, FP4, FP8, HALVES
-from tests.cann.kernels import operands
+from tests.cann.elements import E2M1, E4M3, E8M0, FLOATS, FP4, FP8, HALVES, HIF8
+from tests.cann.kernels import grouped_matmul_scaled, operands
 
 SPLIT_ROWS, SPLIT_CONTRACTION = 0, 2
 MAX_GROUPS = 1024
@@ -20,7 +20,7 @@ OPERANDS = ("x", "weight", "out", "bias", "scale", "antiquant_scale", "per_token
 
 
 def grouped_matmul(group_list, group_list_type, group_type, split_item, **arguments):
-    call = types.SimpleNamespace(group_type=group_type)
+    call = types.SimpleNamespace(group_type=group_type, group_list_type=group_list_type)
     for name in OPERANDS:
         tensors = arguments.pop(name)
         require(len(tensors) <= 1, f"{name} must be a list of one tensor, got {len(tensors)}")
@@ -37,8 +37,6 @@ def grouped_matmul(group_list, group_list_type, group_type, split_item, **argume
     result.view(np.uint8).fill(0xFF)
     for group, start, end in spans:
         values = product(group, start, end)
-        if call.bias:
-            values = values + call.bias.values()[group]
         place = slice(start, end) if group_type == SPLIT_ROWS else group
         result[place] = operands.rounded(values, call.out.dtype)
     call.out.write(result)
@@ -66,10 +64,11 @@ def _check_geometry(call, spans):
     by_rows = call.group_type == SPLIT_ROWS
     checks.tensor("x", x, [x.dtype], ranks=[2])
     checks.layout(f"x with group_type {call.group_type}", x, transposed=not by_rows)
-    (m, k), n = x.shape, weight.shape[-1]
+    (m, k), n = x.shape, operands.shape(weight)[-1]
     if by_rows:
         shape = (groups, k, n)
-        require(weight.shape == shape, f"weight must have shape {shape}, got {weight.shape}")
+        found = operands.shape(weight)
+        require(found == shape, f"weight must have shape {shape}, got {found}")
         checks.orientations("weight", weight)
     else:
         checks.dense("weight with group_type 2", weight, [weight.dtype], (k, n))
@@ -77,9 +76,7 @@ def _check_geometry(call, spans):
     checks.dense("out", call.out, [call.out.dtype], (m, n) if by_rows else (groups, m, n))
     tokens, total = m if by_rows else k, spans[-1][2]
     require(total <= tokens, f"group_list covers {total} rows, but there are only {tokens}")
-    if loader.chip() != "950":
-        inner = [t.shape[-2 if checks.orientations("an operand", t)[0] else -1] for t in (x, weight)]
-        require(max(inner) < 65536, f"innermost dimensions must be below 65536 on this chip, got {inner}")
+    operands.check_inner_dimensions(x, weight)
 
 
 def _check_bias(call, dtypes):
@@ -87,7 +84,9 @@ def _check_bias(call, dtypes):
         checks.dense("bias", call.bias, dtypes, call.weight.shape[::2])
 
 
-def _by_rows(x, weight):
+def _by_rows(x, weight, bias):
+    if bias:
+        return lambda group, start, end: x[start:end] @ weight[group] + bias.values()[group]
     return lambda group, start, end: x[start:end] @ weight[group]
 
 
@@ -96,7 +95,7 @@ def _mx_by_rows(call, scale_name):
     operands.check_mx_scale("per_token_scale", call.per_token_scale, call.x, -1)
     operands.check_mx_scale(scale_name, scale, call.weight, -2)
     x = operands.dequantized(call.x, call.per_token_scale, -1)
-    return _by_rows(x, operands.dequantized(call.weight, scale, -2))
+    return _by_rows(x, operands.dequantized(call.weight, scale, -2), call.bias)
 
 
 def _mx_by_contraction(call):
@@ -126,8 +125,13 @@ def _unquantized(call):
     _check_bias(call, ["FLOAT16" if call.x.dtype == "FLOAT16" else "FLOAT"])
     x, weight = call.x.values(), call.weight.values()
     if call.group_type == SPLIT_ROWS:
-        return _by_rows(x, weight)
+        return _by_rows(x, weight, call.bias)
     return lambda group, start, end: x[:, start:end] @ weight[start:end]
+
+
+def _fp8(call):
+    has_float_scale = call.scale and call.scale.dtype == "FLOAT"
+    return grouped_matmul_scaled.float8(call) if has_float_scale else _mxfp8(call)
 
 
 def _mxfp8(call):
@@ -171,7 +175,10 @@ def _mx_w4a8(call):
 # (dtypes of x, dtypes of the weight, mode)
 MODES = [
     (FLOATS, FLOATS, _unquantized),
-    (FP8, FP8, _mxfp8),
+    (["INT8"], ["INT8"], grouped_matmul_scaled.int8),
+    (["INT8"], ["INT32"], grouped_matmul_scaled.a8w4),
+    ([HIF8], [HIF8], grouped_matmul_scaled.float8),
+    (FP8, FP8, _fp8),
     (FP4, FP4, _mxfp4),
     ([E4M3], [E2M1], _mx_w4a8),
 ]
