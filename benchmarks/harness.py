@@ -21,6 +21,12 @@ class Options(NamedTuple):
         """A dimension of the problem: `full`, or a small multiple of 32 under --tiny."""
         return max(full // 1024, 1) * 32 if self.tiny else full
 
+    def square(self, full: int) -> torch.Tensor:
+        """A Gaussian bfloat16 matrix."""
+        return torch.randn(
+            self.size(full), self.size(full), generator=torch.Generator().manual_seed(0)
+        ).bfloat16()
+
     def time(self, **work: Callable[[], object]) -> dict[str, float]:
         """Median seconds of each function, over interleaved repeats after a warm-up."""
         return median_seconds(work, self.repeats)

@@ -19,8 +19,7 @@ def _torchao(x: torch.Tensor, element: torch.dtype, axis: int) -> object:
 
 
 def measure(options: harness.Options) -> harness.Report:
-    size = options.size(4096)
-    x = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x = options.square(4096)
     destination = torch.empty_like(x)
     rows = []
     for (format, element), axis in itertools.product(FORMATS.items(), (-1, -2)):
@@ -38,7 +37,7 @@ def measure(options: harness.Options) -> harness.Report:
             ]
         )
     header = ["work", "mxarray", "to_mx", "copy_", "to_mx / mxarray", "mxarray / copy_"]
-    return harness.Report(f"Quantize {size}x{size} bfloat16", header, rows)
+    return harness.Report(f"Quantize {len(x)}x{len(x)} bfloat16", header, rows)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,21 @@ from mxarray.core import startup as _startup  # noqa: F401  (before anything imp
 # isort: split
 from mxarray import random, recipes
 from mxarray.core import tensor as _tensor
-from mxarray.core.elements import Minifloat, e2m1, e2m3, e3m2, e4m3, e5m2, int8
+from mxarray.core.elements import Minifloat, e1m2, e2m1, e2m3, e3m2, e4m3, e5m2, hif8, int4, int8
 from mxarray.core.errors import CapabilityError, FallbackWarning
-from mxarray.core.formats import Format, e8m0, mxfp4, mxfp6_e2m3, mxfp6_e3m2, mxfp8, mxfp8_e5m2, mxint8
+from mxarray.core.formats import (
+    Format,
+    e8m0,
+    mxfp4,
+    mxfp6_e2m3,
+    mxfp6_e3m2,
+    mxfp8,
+    mxfp8_e5m2,
+    mxint8,
+    per_axis,
+    per_block,
+    per_tensor,
+)
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, NZ
 from mxarray.core.tensor import QuantizedTensor
@@ -23,6 +35,7 @@ from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_gr
 from mxarray.transforms.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.products import grouped_matmul, matmul
 from mxarray.transforms.quantization import Quantizer, dequantize, quantize, quantize_many
+from mxarray.transforms.truncation import truncate_scales
 
 __version__ = "0.1.0"
 
@@ -42,6 +55,7 @@ __all__ = [
     "backend",
     "custom_vjp",
     "dequantize",
+    "e1m2",
     "e2m1",
     "e2m3",
     "e3m2",
@@ -50,6 +64,8 @@ __all__ = [
     "e8m0",
     "grad",
     "grouped_matmul",
+    "hif8",
+    "int4",
     "int8",
     "jit",
     "matmul",
@@ -59,6 +75,9 @@ __all__ = [
     "mxfp8",
     "mxfp8_e5m2",
     "mxint8",
+    "per_axis",
+    "per_block",
+    "per_tensor",
     "prepare",
     "project",
     "quantize",
@@ -69,6 +88,7 @@ __all__ = [
     "stop_gradient",
     "to_layout",
     "to_scale_layout",
+    "truncate_scales",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -21,10 +21,8 @@ def unsqueeze(value: Operand, dim: int) -> Operand:
 
 def swap_with_rows(q: QuantizedTensor, other: int, axis: int) -> QuantizedTensor:
     """Swap a leading axis of an untransposed ND value with its rows, leaving it blocked along `axis`."""
-    first, second = (
-        q.ndim + other,
-        q.ndim - 2,
-    )  # paired scales have a further axis
+    # Counted from the front, since paired scales have a further axis.
+    first, second = q.ndim + other, q.ndim - 2
     return evolve(
         map_parts(lambda part: part.transpose(first, second).contiguous(), q), axis=axis, groups=None
     )
@@ -37,6 +35,22 @@ def as_one_matrix(a: T) -> T | None:
     if a.ndim == 2:
         return a
     return map_parts(lambda part: part.flatten(0, a.ndim - 2), a) if own_axes(a) == 1 else None
+
+
+def as_matrices(q: QuantizedTensor) -> QuantizedTensor:
+    """An untransposed stack of vectors as a stack of matrices of one row."""
+    return evolve(map_parts(lambda part: part.unsqueeze(q.ndim - 1), q), _vectors=False)
+
+
+def smoothed(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor | None) -> torch.Tensor:
+    """`x` in float32, with each row multiplied by the row of `smooth` for its group."""
+    if smooth is None:
+        return x
+    if smooth.shape[0] == 1:
+        return x.float() * smooth[0].float()
+    return x.float() * smooth.float().index_select(
+        0, blocking.scale_index(x.shape[-2], None, groups, x.device)
+    )
 
 
 def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:

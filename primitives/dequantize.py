@@ -6,7 +6,7 @@ import torch
 
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
-from mxarray.primitives.axes import swap_with_rows, zero_past_groups
+from mxarray.primitives.axes import as_matrices, swap_with_rows, zero_past_groups
 from mxarray.primitives.layouts import row_major
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
@@ -17,8 +17,8 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _decode(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    if q.ndim == 1:
-        return context.backend.dequantize(map_parts(lambda part: part[None], q), dtype)[0]
+    if q.ndim == 1 or q._vectors:
+        return context.backend.dequantize(as_matrices(row_major(q)), dtype).squeeze(-2)
     if q.groups is not None and q.groups.ends.ndim > 1:  # a result of vmap, with a split for each example
         values = q.data.new_empty(q.shape, dtype=dtype)
         for index, ends in enumerate(q.groups.ends):

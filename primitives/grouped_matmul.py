@@ -5,7 +5,7 @@ import torch
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.validation import check_operand, groups_for
-from mxarray.primitives.matmul import check_contraction
+from mxarray.primitives.matmul import blocked_axes, check_contraction, for_kernels
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 _NAME = "grouped_matmul"
@@ -35,7 +35,7 @@ def check(a: Operand, b: Operand, groups: Groups) -> Groups:
 
 def _check_split(name: str, q: QuantizedTensor, token_axis: int | None, count: int) -> None:
     if q.groups is None:
-        if q.axis == token_axis:
+        if token_axis in blocked_axes(q) and q.format.block != "tensor":
             raise ValueError(
                 f"{_NAME}: {name} is blocked along the tokens without groups, so a block could span two "
                 "groups. Quantize the [T, ...] tensor with axis=-2 and groups=groups."
@@ -55,7 +55,7 @@ def _check_split(name: str, q: QuantizedTensor, token_axis: int | None, count: i
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
     """The product of operands blocked along either of their last two axes."""
-    return _GROUPED_MATMUL(a, b, groups, dtype=dtype)[0]
+    return _GROUPED_MATMUL(for_kernels(a), for_kernels(b), groups, dtype=dtype)[0]
 
 
 def _rows(a: Operand, b: Operand) -> int:

@@ -4,7 +4,7 @@ import torch
 
 from mxarray.core import layouts, packing, scale_layouts
 from mxarray.core.layouts import ND, Layout
-from mxarray.core.tensor import QuantizedTensor, evolve, geometry, stored
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry, parts_of, stored
 from mxarray.core.torch_internals import is_concrete
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends import selection
@@ -84,8 +84,11 @@ def without_tail(q: QuantizedTensor) -> QuantizedTensor:
     if q.transposed:
         return without_tail(q.mT).mT
     flat = plain(q)
-    scales = flat.scales if q.axis == -2 else zero_past_groups(flat.scales, q.groups)
-    return laid_out_like(evolve(flat, data=zero_past_groups(flat.data, q.groups), scales=scales), q)
+    by_row = ("data", "scales", "zero_point") if geometry(q).split is None else ("data",)
+    parts = {
+        name: zero_past_groups(part, q.groups) for name, part in parts_of(flat).items() if name in by_row
+    }
+    return laid_out_like(evolve(flat, **parts), q)
 
 
 def cleaned(q: QuantizedTensor) -> QuantizedTensor:

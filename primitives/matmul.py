@@ -5,11 +5,35 @@ from typing import Any
 import torch
 
 from mxarray.core.errors import check_float_tensor
-from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, stored
 from mxarray.core.validation import check_operand, check_same_device
+from mxarray.primitives import factors
 from mxarray.primitives.axes import unsqueeze
 from mxarray.primitives.dequantize import dequantize
 from mxarray.primitives.primitive import Context, Primitive, Tensors
+
+
+def blocked_axes(q: QuantizedTensor) -> tuple[int, ...]:
+    return (-1, -2) if q.format.across != 1 and not q._vectors else (q.axis,)
+
+
+def check_integers(operation: str, wish: str, a: Operand, b: Operand, by_group: bool = False) -> None:
+    """For an integer result or bias, each result must be one sum of integers that fits in 32 bits."""
+    if not (
+        isinstance(a, QuantizedTensor)
+        and isinstance(b, QuantizedTensor)
+        and factors.are_integers(a, b, by_group)
+    ):
+        kinds = " and ".join(str(x.format if isinstance(x, QuantizedTensor) else x.dtype) for x in (a, b))
+        raise TypeError(
+            f"{operation}: {wish} needs two integer operands with one float32 scale along the summed axis, "
+            f"such as mx.per_axis(mx.int8), got {kinds}."
+        )
+    if a.shape[-1] > (limit := (2**31 - 1) // factors.largest_term(a, b)):
+        raise ValueError(
+            f"{operation}: {wish} needs sums of at most {limit} terms, or int32 could overflow, got "
+            f"{a.shape[-1]}. Use a floating-point out_dtype and bias."
+        )
 
 
 def check_contraction(operation: str, a: Operand, b: Operand) -> None:
@@ -26,7 +50,7 @@ def check_contraction(operation: str, a: Operand, b: Operand) -> None:
             f"{_shapes_of(a, b)}. For weights stored [N, K], pass w.mT."
         )
     for name, operand, axis in (("a", a, -1), ("b", b, b_axis)):
-        if isinstance(operand, QuantizedTensor) and operand.axis != axis:
+        if isinstance(operand, QuantizedTensor) and axis not in blocked_axes(operand):
             fix = f"Quantize it with axis={axis}"
             if operand.transposed:
                 fix = f"It is a transpose, so quantize its source with axis={-3 - axis}"
@@ -42,7 +66,8 @@ def check(a: Operand, b: Operand, bias: torch.Tensor | None) -> None:
         raise ValueError(f"matmul: batch dimensions must be equal or 1, got shapes {_shapes_of(a, b)}.")
     if bias is None:
         return
-    check_float_tensor("matmul", "bias", bias)
+    if not (isinstance(bias, torch.Tensor) and bias.dtype == torch.int32):
+        check_float_tensor("matmul", "bias", bias)
     check_same_device("matmul", a=a, bias=bias)
     shape = (*_batch_shape(a, b), *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     if bias.ndim > len(shape) or any(
@@ -53,13 +78,25 @@ def check(a: Operand, b: Operand, bias: torch.Tensor | None) -> None:
 
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """The product of operands of at least two dimensions, blocked along either of their last two axes."""
-    return _MATMUL(_with_one_split(a), _with_one_split(b), bias, dtype=dtype)[0]
+    return _MATMUL(for_kernels(a), for_kernels(b), bias, dtype=dtype)[0]
 
 
-def _with_one_split(operand: Operand) -> Operand:
-    """Kernels take one split for all matrices, and a result of vmap has one for each."""
-    if isinstance(operand, QuantizedTensor) and operand.groups is not None and operand.groups.ends.ndim > 1:
+def requantized_matmul(
+    a: Operand, b: Operand, bias: torch.Tensor | None, zero_point: torch.Tensor
+) -> torch.Tensor:
+    return _REQUANTIZED(for_kernels(a), for_kernels(b), bias, zero_point)[0]
+
+
+def for_kernels(operand: Operand) -> Operand:
+    """Kernels take neither a split for each matrix nor a matrix's scale for each row, as vmap gives."""
+    if not isinstance(operand, QuantizedTensor):
+        return operand
+    if operand.groups is not None and operand.groups.ends.ndim > 1:
         return dequantize(operand, torch.float32)
+    if operand._vectors:
+        return evolve(
+            operand, format=operand.format.replace(block=operand.format.along or "axis"), _vectors=False
+        )
     return operand
 
 
@@ -81,11 +118,20 @@ def result_shape(a: Operand, b: Operand) -> tuple[int, ...]:
     return (*_batch_shape(a, b), a.shape[-2], b.shape[-1])
 
 
-def _run(context: Context, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> Tensors:
-    for operand in (a, b):
+def _check_groups(context: Context, *operands: Operand) -> None:
+    for operand in operands:
         if isinstance(operand, QuantizedTensor):
             context.check_groups(operand.groups, stored(operand).shape[-2])
+
+
+def _run(context: Context, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> Tensors:
+    _check_groups(context, a, b)
     return [context.backend.matmul(a, b, bias, dtype)]
+
+
+def _run_requantized(context: Context, a: QuantizedTensor, b: QuantizedTensor, *rest: Any) -> Tensors:
+    _check_groups(context, a, b)
+    return [context.backend.requantized_matmul(a, b, *rest)]
 
 
 def _shapes(_: Context, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> Tensors:
@@ -106,3 +152,6 @@ def _fold(operands: tuple[Any, ...], batched: list[bool]) -> tuple[Any, ...] | N
 
 
 _MATMUL = Primitive("matmul", _run, _shapes, _fold)
+_REQUANTIZED = Primitive(
+    "requantized_matmul", _run_requantized, lambda context, a, b, *_: _shapes(context, a, b, None, torch.int8)
+)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.core.groups import Groups, check_ends
-from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.tensor import QuantizedTensor, evolve, parts_of
 from mxarray.core.torch_internals import TreeSpec, is_concrete, tree_flatten, tree_leaves, tree_unflatten
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.base import Backend
@@ -131,8 +131,9 @@ def _untracked(operand: Any) -> Any:
 
 def _tensors(operand: Any) -> Tensors:
     if isinstance(operand, QuantizedTensor):
-        parts = (operand.data, operand.scales, operand.global_scale, operand.zero_point, operand.groups)
-        return [tensor for part in parts for tensor in _tensors(part)]
+        return [*parts_of(operand).values(), *_tensors(operand.groups)]
+    if isinstance(operand, tuple):
+        return [tensor for item in operand if item is not None for tensor in _tensors(item)]
     if isinstance(operand, Groups):
         return [operand.ends]
     return [] if operand is None else [operand]

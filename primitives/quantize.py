@@ -6,63 +6,114 @@ from typing import Any
 import torch
 
 from mxarray.core import packing, scale_layouts
-from mxarray.core.encoding import Encoding
+from mxarray.core.blocking import Geometry
+from mxarray.core.encoding import Encoding, Given, Job
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor, assemble, map_parts
-from mxarray.primitives.axes import swap_with_rows, zero_past_groups
+from mxarray.core.tensor import QuantizedTensor, assemble, evolve, parts_of
+from mxarray.core.torch_internals import tree_leaves
+from mxarray.primitives.axes import smoothed, swap_with_rows, zero_past_groups
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
-def quantize(x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]) -> list[QuantizedTensor]:
-    """Each backend does its share of the encodings in one call, so one without a kernel slows no other."""
+def _identity(number: int, job: Job) -> Any:
+    """Equal for jobs with equal bytes: square tiles and whole matrices do not depend on the axis."""
+    (encoding, given), format = job, job[0].format
+    if format.across == format.along != 1 and all(part is None for part in given):
+        return encoding._replace(axis=-1)
+    return number
+
+
+def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+    """Each backend does its share of the jobs in one call, so one without a kernel slows no other."""
     shares: dict[Context, list[int]] = {}
-    for number, encoding in enumerate(encodings):
-        shares.setdefault(_QUANTIZE.context(x, groups, encodings=(encoding,)), []).append(number)
-    results = {}
+    firsts: dict[Any, int] = {}
+    twins = [firsts.setdefault(_identity(number, job), number) for number, job in enumerate(jobs)]
+    for number in firsts.values():
+        shares.setdefault(_QUANTIZE.context(x, groups, encodings=(jobs[number][0],)), []).append(number)
+    results, vectors = {}, x.ndim == 1
     for context, numbers in shares.items():
-        parts = iter(_QUANTIZE.bind(context, x, groups, encodings=tuple([encodings[n] for n in numbers])))
-        for number in numbers:
-            format, axis = encodings[number][:2]
-            scale_layout = context.backend.scale_layout(format)
+        encodings, given = zip(*[jobs[number] for number in numbers], strict=True)
+        parts = iter(_QUANTIZE.bind(context, x, groups, given, encodings=encodings, vectors=vectors))
+        for number, encoding in zip(numbers, encodings, strict=True):
             results[number] = assemble(
-                next(parts), next(parts), format, axis, x.shape[-1], x.dtype, groups, scale_layout
+                next(parts),
+                next(parts),
+                encoding.format,
+                encoding.axis,
+                x,
+                groups,
+                context.backend.scale_layout(encoding.format),
+                zero_point=None if encoding.symmetric else next(parts),
             )
-    return [results[number] for number in range(len(encodings))]
+    return [
+        results[twin] if twin == n else evolve(results[twin], axis=jobs[n][0].axis)
+        for n, twin in enumerate(twins)
+    ]
 
 
-def _run(context: Context, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]) -> Tensors:
-    backend = context.backend
-    if x.ndim == 1:
-        results = [map_parts(lambda part: part[0], q) for q in backend.quantize(x[None], None, encodings)]
-        return [part for q in results for part in (q.data, q.scales)]
+def _along_leading_axis(
+    context: Context, x: torch.Tensor, groups: Groups | None, job: Job
+) -> QuantizedTensor:
+    (encoding, given), axis = job, job[0].axis
+    moved = zero_past_groups(smoothed(x, groups, given.smooth), groups).transpose(axis, -2)
+    given = Given(*[None if part is None else part.transpose(axis, -2) for part in given[:2]])
+    (q,) = context.backend.quantize(moved, None, [(encoding._replace(axis=-2), given)])
+    return swap_with_rows(q, axis, axis)
+
+
+def _run(
+    context: Context,
+    x: torch.Tensor,
+    groups: Groups | None,
+    given: Sequence[Given],
+    encodings: Sequence[Encoding],
+    vectors: bool,
+) -> Tensors:
+    if vectors:  # each becomes a matrix of one row, since a scale may cover a whole matrix
+        given = [
+            g._replace(
+                **{name: getattr(g, name)[None] for name in g._fields[:2] if getattr(g, name) is not None}
+            )
+            for g in given
+        ]
+        return [
+            part.squeeze(x.ndim - 1) for part in _run(context, x.unsqueeze(-2), None, given, encodings, False)
+        ]
     context.check_groups(groups, x.shape[-2])
-    trailing = [encoding for encoding in encodings if encoding.axis >= -2]
-    fused = iter(backend.quantize(x, groups, trailing) if trailing else ())
-    results = []
-    for encoding in encodings:
-        if encoding.axis >= -2:
-            results.append(next(fused))
-        else:
-            moved = zero_past_groups(x, groups).transpose(encoding.axis, -2)
-            (q,) = backend.quantize(moved, None, [encoding._replace(axis=-2)])
-            results.append(swap_with_rows(q, encoding.axis, encoding.axis))
-    return [part for q in results for part in (q.data, q.scales)]
+    jobs = list(zip(encodings, given, strict=True))
+    trailing = [job for job in jobs if job[0].axis >= -2]
+    fused = iter(context.backend.quantize(x, groups, trailing) if trailing else ())
+    results = [
+        next(fused) if job[0].axis >= -2 else _along_leading_axis(context, x, groups, job) for job in jobs
+    ]
+    return [part for q in results for part in parts_of(q).values()]
 
 
 def _shapes(
-    context: Context, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
+    context: Context,
+    x: torch.Tensor,
+    groups: Groups | None,
+    _: Any,
+    encodings: Sequence[Encoding],
+    vectors: bool,
 ) -> Tensors:
-    shapes = []
+    results = []
     for encoding in encodings:
-        width = packing.packed_length(x.shape[-1], encoding.format.element.storage_bits)
-        shapes.append((*x.shape[:-1], width))
-        geometry = scale_layouts.Geometry(x.shape, encoding.format, encoding.axis, groups)
-        shapes.append(scale_layouts.shape(geometry, context.backend.scale_layout(encoding.format)))
-    return [x.new_empty(shape, dtype=torch.uint8) for shape in shapes]
+        format = encoding.format
+        geometry = Geometry(x.shape, format, encoding.axis, groups, vectors)
+        width = packing.packed_length(x.shape[-1], format.element.storage_bits)
+        scale_shape = scale_layouts.shape(geometry, context.backend.scale_layout(format))
+        results += [
+            x.new_empty((*x.shape[:-1], width), dtype=torch.uint8),
+            x.new_empty(scale_shape, dtype=format.scale_dtype),
+        ]
+        if not encoding.symmetric:
+            results.append(x.new_empty(geometry.scale_shape, dtype=torch.int8))
+    return results
 
 
-def _fold(operands: tuple[Any, ...], _: list[bool]) -> tuple[Any, ...]:
-    return operands
+def _fold(operands: tuple[Any, ...], _: list[bool]) -> tuple[Any, ...] | None:
+    return operands if all(leaf is None for leaf in tree_leaves(operands[2])) else None
 
 
 _QUANTIZE = Primitive("quantize", _run, _shapes, _fold)

@@ -6,43 +6,58 @@ import torch
 
 from mxarray.core import blocking
 from mxarray.core.groups import Groups, check_ends
-from mxarray.core.tensor import QuantizedTensor, evolve
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.primitives import layouts
+from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
+def _refined(part: torch.Tensor, q: QuantizedTensor, block: int) -> torch.Tensor:
+    """Plain scales or zero points of an untransposed `q`, for runs of `block`."""
+    old = geometry(q)
+    for axis, span in old.spans.items():
+        if axis != q.axis:
+            part = zero_past_groups(
+                part.index_select(axis, old.index_along(axis, q.device)), q.groups if axis == -2 else None
+            )
+        elif axis == -2 and q.groups is not None:
+            part = blocking.regroup(
+                part, q.groups, q.shape[-2], blocking.Slots(span or 1), blocking.Slots(block)
+            )
+        else:
+            part = part.index_select(axis, old.index_along(axis, q.device)[::block])
+    return part
+
+
+def _with_parts(q: QuantizedTensor, parts: Tensors, block: int, groups: Groups | None) -> QuantizedTensor:
+    format, zero_point = q.format.replace(block=block), parts[1] if parts[1:] else None
+    result = evolve(
+        q, scales=parts[0], zero_point=zero_point, scale_layout="plain", format=format, groups=groups
+    )
+    return layouts.with_scale_layout(
+        evolve(result, _vectors=q._vectors and format.covers_matrix), q.scale_layout
+    )
+
+
+def _parts(q: QuantizedTensor) -> Tensors:
+    scales = layouts.with_scale_layout(q, "plain").scales
+    return [scales] if q.zero_point is None else [scales, q.zero_point]
+
+
 def refine(q: QuantizedTensor, block: int) -> QuantizedTensor:
-    """`q` in blocks of `block`, which divides its own. Its groups stay, and are not read."""
+    """`q` in runs of `block`, which divides its own. Its groups stay, and are not read."""
     if q.format.block == block:
         return q
     if q.transposed:
         return refine(q.mT, block).mT
-    scales, length = layouts.with_scale_layout(q, "plain").scales, q.shape[q.axis]
-    if q.groups is not None and q.axis == -2:
-        scales = blocking.regroup(
-            scales, q.groups, length, blocking.Slots(q.format.block), blocking.Slots(block)
-        )
-    else:
-        first_rows = torch.arange(0, length, block, device=q.device)
-        scales = scales.index_select(q.axis, first_rows // q.format.block)
-    return _with_scales(q, scales, block, q.groups)
-
-
-def _with_scales(
-    q: QuantizedTensor, scales: torch.Tensor, block: int, groups: Groups | None
-) -> QuantizedTensor:
-    result = evolve(
-        q, scales=scales, scale_layout="plain", format=q.format.replace(block=block), groups=groups
-    )
-    return layouts.with_scale_layout(result, q.scale_layout)
+    return _with_parts(q, [_refined(part, q, block) for part in _parts(q)], block, q.groups)
 
 
 def reblock(q: QuantizedTensor, block: int, groups: Groups) -> QuantizedTensor:
     """An untransposed `q` in finer blocks that restart at each group."""
     context = Context("reblock", selection.load("reference"), True)
-    (scales,) = _SPLIT.bind(context, layouts.with_scale_layout(q, "plain"), groups, block=block)
-    result = _with_scales(q, scales, block, groups)
+    result = _with_parts(q, _SPLIT.bind(context, q, groups, block=block), block, groups)
     return layouts.without_tail(result) if q.groups is None else result
 
 
@@ -67,14 +82,18 @@ def _run(_: Context, q: QuantizedTensor, groups: Groups, block: int) -> Tensors:
             f"{q.groups.counts.tolist()}. Leave out groups, or quantize the source again."
         )
     if q.groups is not None or q.axis != -2:
-        return [refine(q, block).scales.clone(memory_format=torch.contiguous_format)]
-    _check_split(ends, q.format.block, block)
-    source = blocking.Slots(q.format.block, restart=False)
-    return [blocking.regroup(q.scales, groups, rows, source, blocking.Slots(block)).contiguous()]
+        return [part.clone(memory_format=torch.contiguous_format) for part in _parts(refine(q, block))]
+    q = refine(q, q.format.along or 1)
+    _check_split(ends, q.format.run, block)
+    source = blocking.Slots(q.format.run, restart=False)
+    return [
+        blocking.regroup(part, groups, rows, source, blocking.Slots(block)).contiguous() for part in _parts(q)
+    ]
 
 
 def _shapes(_: Context, q: QuantizedTensor, groups: Groups, block: int) -> Tensors:
-    return [q.scales.new_empty(blocking.scale_shape(q.shape, q.format.replace(block=block), q.axis, groups))]
+    shape = blocking.Geometry(q.shape, q.format.replace(block=block), q.axis, groups).scale_shape
+    return [part.new_empty(shape) for part in (q.scales, q.zero_point) if part is not None]
 
 
 _SPLIT = Primitive("reblock", _run, _shapes)

@@ -1,3 +1,5 @@
+import sys
+
 import hypothesis
 import pytest
 import torch
@@ -19,6 +21,12 @@ hypothesis.settings.load_profile("quick")  # --hypothesis-profile=thorough overr
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -57,6 +57,8 @@ def assert_same_bytes(actual, expected):
         assert getattr(actual, name) == getattr(expected, name), name
     assert_equal(actual.scales, expected.scales)
     assert_equal(actual.data, expected.data)
+    assert_equal(actual.zero_point, expected.zero_point)
+    assert_equal(actual.global_scale, expected.global_scale)
 
 
 def decoded(operand):

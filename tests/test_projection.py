@@ -42,16 +42,16 @@ def oracle(x, w, dy, counts, recipe):
     def fake(quantizer, value, axis):
         return decoded(value if quantizer is None else quantizer(value, axis=axis, groups=None, key=None))
 
-    def by_group(quantizer, value):
+    def by_group(quantizer, value, axis=0):
         pieces = [value] if counts is None else value.split([*counts, len(value) - sum(counts)])
-        return torch.cat([fake(quantizer, piece, 0) for piece in pieces])
+        return torch.cat([fake(quantizer, piece, axis) for piece in pieces])
 
     def product(a, b):
         return a @ b if counts is None else grouped_product(a, b, counts)
 
     return (
-        product(fake(recipe.forward.lhs, x, -1), fake(recipe.forward.rhs, w, -2)),
-        product(fake(recipe.dgrad.lhs, dy, -1), fake(recipe.dgrad.rhs, w, -1).mT),
+        product(by_group(recipe.forward.lhs, x, -1), fake(recipe.forward.rhs, w, -2)),
+        product(by_group(recipe.dgrad.lhs, dy, -1), fake(recipe.dgrad.rhs, w, -1).mT),
         product(by_group(recipe.wgrad.lhs, x).mT, by_group(recipe.wgrad.rhs, dy)),
     )
 
@@ -87,6 +87,15 @@ def test_every_recipe(counts, name, k, n):
         counts,
         getattr(mx.recipes, name),
     )
+
+
+@on_each_backend
+@dense_and_grouped
+@pytest.mark.parametrize("name", ["fp8", "fp8_blockwise", "hif8", "int8"])
+def test_recipes_with_float32_scales(counts, name):
+    x, w, dy = operands(counts)
+    for weights in (w, w.mT.contiguous().mT):
+        check(x, weights, dy, counts, getattr(mx.recipes, name))
 
 
 @on_each_backend

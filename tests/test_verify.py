@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from mxarray.cli import main, modes
+from mxarray.cli import main, mode_table, modes
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.npu import Npu
 from mxarray.primitives.backends.npu.chips import FEATURES, Capabilities, chip_of
@@ -45,8 +46,9 @@ def test_a_product_that_is_slightly_off_is_caught(tmp_path, monkeypatch):
     cpu = selection.load("cpu")
     product = cpu.grouped_matmul
     monkeypatch.setattr(cpu, "grouped_matmul", lambda *arguments: product(*arguments) * 1.002)
-    status, report = verify(tmp_path, "--only", "product MXFP4,")
-    assert (status, [check["status"] for check in report["checks"]]) == (1, ["passed", "failed", "failed"])
+    status, report = verify(tmp_path, "--only", "product MXFP4:")
+    assert status == 1
+    assert all((check["status"] == "passed") == ("dense" in check["name"]) for check in report["checks"])
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,10 @@ def test_importing_mxarray_leaves_torch_npu_alone():
     program = "import sys, mxarray, mxarray.primitives.backends.npu; sys.exit('torch_npu' in sys.modules)"
     env = {**os.environ, "PYTHONPATH": str(wheel_folder()), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     assert subprocess.run([sys.executable, "-c", program], env=env).returncode == 0
+
+
+def test_the_table_of_modes_is_current():
+    assert (Path(__file__).parents[1] / "docs/modes.md").read_text("utf-8") == mode_table.page() + "\n"
 
 
 def test_capabilities_follow_the_chip_and_the_release():

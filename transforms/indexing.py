@@ -8,7 +8,7 @@ from mxarray.core import packing
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
 from mxarray.core.layouts import ND
-from mxarray.core.tensor import QuantizedTensor, evolve, map_parts
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry, map_parts, stored
 from mxarray.core.validation import check_quantized
 from mxarray.primitives import layouts
 from mxarray.transforms.autograd import is_wanted
@@ -57,9 +57,10 @@ def _pick(tensor: torch.Tensor, position: int, item: Any) -> torch.Tensor:
 
 def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor:
     axis, drops = position - q.ndim, isinstance(item, int)
-    if axis in (q.axis, q.group_axis):
+    shared = [-3 - own if q.transposed and own >= -2 else own for own in geometry(stored(q)).spans]
+    if axis in shared or axis == q.group_axis:
         raise IndexError(
-            f"{_NAME}: axis {position} is {'blocked' if axis == q.axis else 'split into groups'}, so it "
+            f"{_NAME}: axis {position} is {'blocked' if axis in shared else 'split into groups'}, so it "
             "must be taken whole. Index the source before quantizing, or the result of mx.dequantize."
         )
     new_axis = q.axis + (drops and axis > q.axis)
@@ -85,6 +86,7 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
         q,
         data=packing.pack(codes, bits),
         scales=_pick(q.scales, position, item),
+        zero_point=None if q.zero_point is None else _pick(q.zero_point, position, item),
         axis=new_axis,
         transposed=False,
         _padding=(0, packing.padding(codes.shape[-1], bits)),

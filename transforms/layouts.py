@@ -51,9 +51,9 @@ def reblock(q: QuantizedTensor, block: int, groups: Groups | None = None) -> Qua
     """
     check_quantized("reblock", q)
     block = as_int("reblock", "block", block)
-    if block < 1 or q.format.block % block:
+    if block < 1 or q.format.along is None or q.format.along % block:
         raise ValueError(
-            f"reblock: block must divide the present one, {q.format.block}, got {block}. For any other, "
+            f"reblock: block must divide the present one, {q.format.block!r}, got {block}. For any other, "
             "quantize the source again."
         )
     if groups is None:

@@ -1,17 +1,19 @@
 """Wrapping existing codes, and moving a quantized tensor between devices."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from mxarray.core import elements, packing, scale_layouts
-from mxarray.core.errors import as_int, check_choice, check_dtype, describe, negative_axis
+from mxarray.core.errors import as_int, check_choice, check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, map_parts
 from mxarray.core.torch_internals import is_concrete
-from mxarray.core.validation import check_quantized, check_scale_layout, groups_for
+from mxarray.core.validation import check_axis, check_quantized, check_scale_layout, groups_for
 from mxarray.primitives import layouts
+from mxarray.transforms import given
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
@@ -24,6 +26,11 @@ _TORCH_DTYPES: dict[elements.Element, torch.dtype] = {
     elements.e2m1: torch.float4_e2m1fn_x2,
     elements.int8: torch.int8,
 }
+
+
+class _Source(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 def _as_bytes(name: str, part: torch.Tensor, own_dtype: torch.dtype | None) -> torch.Tensor:
@@ -45,14 +52,24 @@ def from_parts(
     dtype: torch.dtype,
     groups: Groups | None,
     scale_layout: str,
+    zero_point: torch.Tensor | None,
 ) -> QuantizedTensor:
     if not isinstance(format, Format):
         raise TypeError(f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}.")
     check_dtype(_NAME, "dtype", dtype)
     check_choice(_NAME, "scale_layout", scale_layout, scale_layouts.NAMES)
     data = _as_bytes("data", data, _TORCH_DTYPES.get(format.element))
-    scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
+    if format.scale is torch.float32:
+        check_float_tensor(_NAME, "scales", scales)
+        scales = scales.detach().float()
+    else:
+        scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
+    if zero_point is not None:
+        if not isinstance(format.element, elements.Integer) or format.is_mx:
+            raise ValueError(f"{_NAME}: zero_point needs integers under float32 scales, got {format}.")
+        zero_point = given.as_zero_point(_NAME, "zero_point", zero_point, format.element)
     axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
+    check_axis(_NAME, format, axis)
     columns = data.shape[-1] * 8 // bits
     if shape is not None:
         shape = tuple(as_int(_NAME, "each length in shape", length) for length in shape)
@@ -66,7 +83,8 @@ def from_parts(
         groups = groups_for(_NAME, groups, data.shape[-2], data.device)
         if groups.ends.is_cpu and is_concrete(groups.ends):
             check_ends(_NAME, groups.ends.tolist(), data.shape[-2])
-    q = assemble(data, scales, format, axis, columns, dtype, groups, scale_layout)
+    source = _Source(torch.Size((*data.shape[:-1], columns)), dtype)
+    q = assemble(data, scales, format, axis, source, groups, scale_layout, zero_point)
     check_scale_layout(_NAME, q, scale_layout)
     check_quantized(_NAME, q)
     return q

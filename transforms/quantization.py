@@ -6,17 +6,27 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 import torch
 
-from mxarray.core.encoding import ROUNDINGS, SCALE_RULES, Encoding
-from mxarray.core.errors import check_choice, check_dtype, check_float_tensor, describe, negative_axis
+from mxarray.core.blocking import Geometry
+from mxarray.core.elements import Integer
+from mxarray.core.encoding import ROUNDINGS, Encoding, Given, Job
+from mxarray.core.errors import (
+    as_number,
+    check_choice,
+    check_dtype,
+    check_float_tensor,
+    describe,
+    negative_axis,
+)
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key
 from mxarray.core.record import Record, record
-from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.core.validation import check_quantized, groups_for
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve
+from mxarray.core.validation import check_axis, check_quantized, groups_for
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import quantize as quantize_primitive
-from mxarray.primitives.axes import zero_past_groups
+from mxarray.primitives.axes import smoothed, zero_past_groups
+from mxarray.transforms import given
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
@@ -27,24 +37,48 @@ from mxarray.transforms.tracing import traceable
 class Quantizer(Record):
     """How to quantize: a format, a rule for its scales and a rounding for its elements.
 
-    `scale_rule` is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or `"even"`.
-    `rounding` is `"nearest"` (ties to even), `"away"` (ties away from zero) or `"floor"`.
+    - `scale_rule` for E8M0 scales is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or
+      `"even"`. For float32 scales it is `"amax"`: the block's largest magnitude over `target_max`.
+    - `rounding` is `"nearest"` (the element's own tie rule), `"away"` (ties away from zero) or `"floor"`.
+    - `target_max` is what that magnitude is scaled to, by default the element's largest value.
+    - `symmetric=False` spreads each block's range, zero included, over all integer codes, with a zero point.
     """
 
     format: Format
     scale_rule: str
     rounding: str
+    target_max: float | None
+    symmetric: bool
 
-    def __init__(self, format: Format, scale_rule: str | None = None, rounding: str = "nearest") -> None:
+    def __init__(
+        self,
+        format: Format,
+        scale_rule: str | None = None,
+        rounding: str = "nearest",
+        *,
+        target_max: float | None = None,
+        symmetric: bool = True,
+    ) -> None:
         if not isinstance(format, Format):
             raise TypeError(
                 f"Quantizer: format must be one such as mx.mxfp8, got {describe(format)}. "
-                "Make a format of an element with mx.Format(element, 32)."
+                "Make a format of an element with mx.Format(element, 32) or mx.per_tensor(element)."
             )
-        scale_rule = "floor" if scale_rule is None else scale_rule
-        check_choice("Quantizer", "scale_rule", scale_rule, SCALE_RULES)
+        scale_rule = format.scale_rules[0] if scale_rule is None else scale_rule
+        check_choice("Quantizer", "scale_rule", scale_rule, format.scale_rules)
         check_choice("Quantizer", "rounding", rounding, ROUNDINGS)
-        self._fill(format, scale_rule, rounding)
+        if not isinstance(symmetric, bool):
+            raise TypeError(f"Quantizer: symmetric must be True or False, got {describe(symmetric)}.")
+        if not symmetric and (format.scale is not torch.float32 or not isinstance(format.element, Integer)):
+            raise ValueError(f"Quantizer: a zero point needs integers under float32 scales, got {format}.")
+        if target_max is not None:
+            target_max = as_number("Quantizer", "target_max", target_max, 1, 2 * format.grid.max)
+            if not symmetric or scale_rule in ("floor", "even"):
+                raise ValueError(
+                    "Quantizer: target_max needs symmetric=True and a rule that aims at it, such as "
+                    f"'round_up', got symmetric={symmetric} and scale_rule={scale_rule!r}."
+                )
+        self._fill(format, scale_rule, rounding, target_max, symmetric)
 
     def __call__(
         self,
@@ -91,6 +125,31 @@ def _request(request: Any, ndim: int) -> _Request:
     return _Request(as_quantizer("quantize_many", quantizer), negative_axis("quantize", axis, ndim), key)
 
 
+def encoding_of(quantizer: Quantizer, axis: int) -> Encoding:
+    check_axis("quantize", quantizer.format, axis)
+    return Encoding(
+        quantizer.format,
+        axis,
+        quantizer.scale_rule,
+        quantizer.rounding,
+        quantizer.target_max,
+        quantizer.symmetric,
+    )
+
+
+def _groups_for(x: torch.Tensor, groups: Groups | None) -> Groups | None:
+    if groups is None:
+        return None
+    if x.ndim < 2:
+        raise ValueError(f"quantize: groups split the rows of a matrix, got shape {tuple(x.shape)}.")
+    return groups_for("quantize", groups, x.shape[-2], x.device)
+
+
+def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:
+    return (_quantize if is_wanted(x) else quantize_primitive.quantize)(x, groups, jobs) if jobs else []
+
+
+@traceable
 def quantize(
     x: torch.Tensor,
     format: Format,
@@ -100,13 +159,38 @@ def quantize(
     scale_rule: str | None = None,
     rounding: str = "nearest",
     key: torch.Tensor | None = None,
+    target_max: float | None = None,
+    symmetric: bool | None = None,
+    scale: torch.Tensor | float | None = None,
+    zero_point: torch.Tensor | int | None = None,
+    smooth: torch.Tensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` in blocks along `axis`. See `Quantizer` for `scale_rule` and `rounding`.
+    """Quantize `x` in blocks along `axis`. `Quantizer` explains the options that it shares.
 
-    `groups` splits the rows, axis -2. Blocks restart at each group, and rows past the last become zero.
-    A deterministic rounding draws nothing from `key`.
+    - `groups` splits the rows, axis -2. Blocks restart at each group, and rows past the last become zero.
+    - `scale`, with an optional `zero_point`, is used in place of float32 scales measured from `x`.
+    - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
+    - A deterministic rounding draws nothing from `key`.
     """
-    return Quantizer(format, scale_rule, rounding)(x, axis, groups, key)
+    check_float_tensor("quantize", "x", x)
+    if scale is None and zero_point is not None:
+        raise ValueError("quantize: zero_point needs a scale. To measure both, use symmetric=False.")
+    if scale is not None and (scale_rule, target_max, symmetric) != (None, None, None):
+        raise ValueError("quantize: a given scale leaves no use for scale_rule, target_max or symmetric.")
+    symmetric = zero_point is None if symmetric is None else symmetric
+    quantizer = Quantizer(format, scale_rule, rounding, target_max=target_max, symmetric=symmetric)
+    axis, groups = _request((quantizer, axis, key), x.ndim).axis, _groups_for(x, groups)
+    encoding, supplied = encoding_of(quantizer, axis), Given()
+    if scale is not None:
+        supplied = Given(
+            *given.static(x, Geometry(x.shape, format, axis, groups, x.ndim == 1), scale, zero_point)
+        )
+    if smooth is None:
+        return _run(x, groups, [(encoding, supplied)])[0]
+    smooth = given.smoothing(x, groups, smooth)
+    if is_wanted(x) or is_wanted(smooth) or format.scale is not torch.float32:  # no kernel fuses these
+        return evolve(_run(smoothed(x, groups, smooth), groups, [(encoding, supplied)])[0], dtype=x.dtype)
+    return _run(x, groups, [(encoding, supplied._replace(smooth=smooth))])[0]
 
 
 @traceable
@@ -119,18 +203,9 @@ def quantize_many(
     `Quantizer`, a function that is called like one, or None for `x` itself.
     """
     check_float_tensor("quantize", "x", x)
-    parsed = [_request(request, x.ndim) for request in requests]
-    if groups is not None:
-        if x.ndim < 2:
-            raise ValueError(f"quantize: groups split the rows of a matrix, got shape {tuple(x.shape)}.")
-        groups = groups_for("quantize", groups, x.shape[-2], x.device)
-    encodings = [
-        Encoding(quantizer.format, axis, quantizer.scale_rule, quantizer.rounding)
-        for quantizer, axis, _ in parsed
-        if isinstance(quantizer, Quantizer)
-    ]
-    run = _quantize if is_wanted(x) else quantize_primitive.quantize
-    fused = iter(run(x, groups, encodings) if encodings else ())
+    parsed, groups = [_request(request, x.ndim) for request in requests], _groups_for(x, groups)
+    jobs = [(encoding_of(q, axis), Given()) for q, axis, _ in parsed if isinstance(q, Quantizer)]
+    fused = iter(_run(x, groups, jobs))
     return tuple(
         next(fused) if isinstance(request.quantizer, Quantizer) else _call_function(x, request, groups)
         for request in parsed
@@ -149,8 +224,8 @@ def _call_function(x: torch.Tensor, request: _Request, groups: Groups | None) ->
     return result
 
 
-def _quantize_fwd(x: torch.Tensor, groups: Groups | None, encodings: list[Encoding]) -> tuple[Any, Any]:
-    return quantize_primitive.quantize(x, groups, encodings), None
+def _quantize_fwd(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> tuple[Any, Any]:
+    return quantize_primitive.quantize(x, groups, jobs), None
 
 
 def _quantize_bwd(groups: Groups | None, _: Any, __: None, cotangents: list[torch.Tensor]) -> tuple[Any]:

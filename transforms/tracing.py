@@ -77,7 +77,7 @@ def _is_leaf(value: object) -> bool:
 
 def _pack(leaf: Any) -> Any:
     if isinstance(leaf, (torch.Tensor, int, float)):
-        return leaf
+        return specialized(leaf) if isinstance(leaf, float) else leaf
     if isinstance(leaf, QuantizedTensor):
         return with_specialized_context(leaf)
     return _Constant(_to_plain(leaf._key if isinstance(leaf, Record) else leaf))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 import mxarray as mx
-from mxarray.core.encoding import Encoding
 from mxarray.core.tensor import Operand
 from mxarray.primitives.backends.base import Backend
+from mxarray.transforms.quantization import encoding_of
 
 FORMS = ("dense", "grouped", "weight gradient")
 
@@ -17,6 +17,8 @@ class Mode(NamedTuple):
     name: str
     a: mx.Quantizer | None
     b: mx.Quantizer | None
+    depth: int
+    """A K that meets every alignment of the mode's kernels."""
 
 
 class Product(NamedTuple):
@@ -27,20 +29,52 @@ class Product(NamedTuple):
     groups: mx.Groups | None
 
 
-def _mx(element: Any, block: int = 32) -> mx.Quantizer:
-    return mx.Quantizer(mx.Format(element, block))
+def _mode(name: str, *formats: mx.Format | mx.Quantizer | None, depth: int = 256) -> Mode:
+    a, b = (mx.Quantizer(format) if isinstance(format, mx.Format) else format for format in formats)
+    return Mode(name, a, b, depth)
 
+
+def _float8_modes(name: str, element: Any) -> list[Mode]:
+    tensor, axis, tiles = mx.per_tensor(element), mx.per_axis(element), mx.per_block(element, (128, 128))
+    return [
+        _mode(f"{name} per tensor x per channel", tensor, axis),
+        _mode(f"{name} per tensor x per tensor", tensor, tensor),
+        _mode(f"{name} per token x per channel", axis, axis),
+        _mode(f"{name} 1x128 x 128x128", mx.per_block(element, 128), tiles),
+        _mode(f"{name} 128x128 x 128x128", tiles, tiles),
+    ]
+
+
+_int4_groups = mx.per_block(mx.int4, 256)
 
 MODES = [
-    Mode("MXFP8", _mx(mx.e4m3), _mx(mx.e4m3)),
-    Mode("MXFP8, E5M2 x E4M3", _mx(mx.e5m2), _mx(mx.e4m3)),
-    Mode("MXFP6", _mx(mx.e2m3), _mx(mx.e3m2)),
-    Mode("MXFP4", _mx(mx.e2m1), _mx(mx.e2m1)),
-    Mode("MXINT8", _mx(mx.int8), _mx(mx.int8)),
-    Mode("MX W4A8", _mx(mx.e4m3), _mx(mx.e2m1)),
-    Mode("MX W4A8, block 128", _mx(mx.e4m3, 128), _mx(mx.e2m1, 128)),
-    Mode("MXFP4 weight only", None, _mx(mx.e2m1)),
-    Mode("unquantized", None, None),
+    _mode("MXFP8", mx.mxfp8, mx.mxfp8),
+    _mode("MXFP8, E5M2 x E4M3", mx.mxfp8_e5m2, mx.mxfp8),
+    _mode("MXFP6", mx.mxfp6_e2m3, mx.mxfp6_e3m2),
+    _mode("MXFP4", mx.mxfp4, mx.mxfp4),
+    _mode("MXFP4, E1M2", mx.Format(mx.e1m2), mx.Format(mx.e1m2)),
+    _mode("MXINT8", mx.mxint8, mx.mxint8),
+    _mode("MX W4A8", mx.mxfp8, mx.mxfp4),
+    _mode("MX W4A8, block 128", mx.Format(mx.e4m3, 128), mx.Format(mx.e2m1, 128)),
+    _mode("A8W8 per tensor x per channel", mx.per_tensor(mx.int8), mx.per_axis(mx.int8)),
+    _mode("A8W8 per token x per channel", mx.per_axis(mx.int8), mx.per_axis(mx.int8)),
+    _mode("A8W8 with zero points", *[mx.Quantizer(mx.per_axis(mx.int8), symmetric=False)] * 2),
+    _mode("A4W4 per tensor x per channel", mx.per_tensor(mx.int4), mx.per_axis(mx.int4)),
+    _mode("A4W4 per token x per channel", mx.per_axis(mx.int4), mx.per_axis(mx.int4)),
+    _mode(
+        "A4W4 per token x 256 with zero points",
+        mx.per_axis(mx.int4),
+        mx.Quantizer(_int4_groups, symmetric=False),
+        depth=1024,
+    ),
+    _mode("A8W4 per token x 256", mx.per_axis(mx.int8), _int4_groups, depth=512),
+    *_float8_modes("FP8", mx.e4m3),
+    _mode("FP8, E5M2 x E4M3", mx.per_axis(mx.e5m2), mx.per_tensor(mx.e4m3)),
+    *_float8_modes("HiFloat8", mx.hif8),
+    _mode("weight only, MXFP4", None, mx.mxfp4),
+    _mode("weight only, INT8 per channel", None, mx.per_axis(mx.int8)),
+    _mode("weight only, INT4 in 128s", None, mx.per_block(mx.int4, 128)),
+    _mode("unquantized", None, None),
 ]
 
 
@@ -81,7 +115,7 @@ def _blank(*shape: int) -> torch.Tensor:
 def refusals(backend: Backend, mode: Mode) -> dict[str, str | None]:
     """For quantizing and for each form of product, why `backend` has no kernel, or None."""
     sides = ((mode.a, -1), (mode.b, -2))
-    encodings = [Encoding(q.format, axis, q.scale_rule, q.rounding) for q, axis in sides if q is not None]
+    encodings = [encoding_of(q, axis) for q, axis in sides if q is not None]
     reasons = {"quantize": backend.refusal("quantize", _blank(256, 1024), None, encodings=encodings)}
     for form in FORMS:
         product = operands(mode, form, _blank, (256, 1024, 256), flipped=True)

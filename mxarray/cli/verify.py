@@ -74,9 +74,11 @@ def run(options: argparse.Namespace) -> int:
         rows.append([name, *(str(counts[key]) for key in (*_STATUSES, "reference"))])
         results += found
     print(table(["checks", *_STATUSES, "ran on reference"], rows))
+    for name, count in collections.Counter(r["detail"] for r in results if r["status"] == "departs").items():
+        print(f"Known departure, {name}: {count} checks")
     for result in results:
-        if result["status"] != "passed":
-            print(f"{result['status'].upper()} {result['name']}: {result['detail']}")
+        if result["status"] == "failed":
+            print(f"FAILED {result['name']}: {result['detail']}")
     failed = any(result["status"] == "failed" for result in results)
     if options.json is not None:
         about = {

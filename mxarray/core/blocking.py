@@ -5,25 +5,59 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core.formats import Format
+from mxarray.core.formats import Format, Span
 from mxarray.core.groups import Groups
 
 
-def scale_count(length: int, block: int, groups: Groups | None) -> int:
+class Geometry(NamedTuple):
+    """What the scales of a tensor in its stored orientation cover."""
+
+    shape: Sequence[int]
+    format: Format
+    axis: int
+    groups: Groups | None
+    vectors: bool = False
+    """Whether the last axis was quantized alone, so that no scale reaches along the one before."""
+
+    @property
+    def spans(self) -> dict[int, Span]:
+        """For each axis along which elements share a scale, how many do."""
+        if self.format.across == 1 or self.vectors:
+            return {self.axis: self.format.along}
+        return {self.axis: self.format.along, -3 - self.axis: self.format.across}
+
+    @property
+    def split(self) -> Groups | None:
+        """The groups, if blocks restart at them."""
+        return self.groups if -2 in self.spans else None
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        """That of plain scales."""
+        result = list(self.shape)
+        for axis, span in self.spans.items():
+            result[axis] = scale_count(result[axis], span, self.groups if axis == -2 else None)
+        return tuple(result)
+
+    def index_along(self, axis: int, device: torch.device) -> torch.Tensor:
+        return scale_index(self.shape[axis], self.spans[axis], self.groups if axis == -2 else None, device)
+
+    def expand(self, scales: torch.Tensor) -> torch.Tensor:
+        """Plain scales, repeated so that they broadcast against the tensor."""
+        for axis in self.spans:
+            if scales.shape[axis] != 1:
+                scales = scales.index_select(axis, self.index_along(axis, scales.device))
+        return scales
+
+
+def scale_count(length: int, block: Span, groups: Groups | None) -> int:
     """The number of scales along an axis, which `groups` splits if given.
 
     Group `g` uses the scales from `start // block + g` on, so the count does not depend on the routing.
     """
     if groups is None:
-        return (length + block - 1) // block
-    return length // block + groups.ends.shape[-1]
-
-
-def scale_shape(shape: Sequence[int], format: Format, axis: int, groups: Groups | None) -> tuple[int, ...]:
-    """The shape of the plain scales of a stored tensor, whose rows `groups` splits."""
-    result = list(shape)
-    result[axis] = scale_count(shape[axis], format.block, groups if axis == -2 else None)
-    return tuple(result)
+        return 1 if block is None else (length + block - 1) // block
+    return (0 if block is None else length // block) + groups.ends.shape[-1]
 
 
 def bounded_ends(groups: Groups, rows: int) -> torch.Tensor:
@@ -36,12 +70,16 @@ def live_rows(groups: Groups, rows: int) -> torch.Tensor:
     return torch.arange(rows, device=groups.device)[:, None] < groups.ends.amax(-1)[..., None, None]
 
 
-def scale_index(length: int, block: int, groups: Groups | None, device: torch.device) -> torch.Tensor:
+def scale_index(length: int, block: Span, groups: Groups | None, device: torch.device) -> torch.Tensor:
     """For each position along an axis, the index of its scale. Rows past the last group get 0."""
     position = torch.arange(length, device=device)
     if groups is None:
-        return position // block
-    return torch.where(live_rows(groups, length)[:, 0], spread_index(length, block, groups) // block, 0)
+        return position * 0 if block is None else position // block
+    if block is None:
+        index = torch.searchsorted(bounded_ends(groups, length), position, right=True)
+    else:
+        index = spread_index(length, block, groups) // block
+    return torch.where(live_rows(groups, length)[:, 0], index, 0)
 
 
 def spread_index(rows: int, unit: int, groups: Groups) -> torch.Tensor:

@@ -27,6 +27,16 @@ class Element(Record):
         """The number of fraction bits in the binade of `max`."""
         raise NotImplementedError
 
+    @property
+    def min(self) -> float:
+        """The most negative value that quantizers produce."""
+        return -self.max
+
+    @property
+    def ties_away(self) -> bool:
+        """Whether rounding to nearest sends a tie away from zero, not to the even code."""
+        return False
+
     def value(self, code: int) -> float:
         """The number that `code` stands for."""
         raise NotImplementedError
@@ -121,7 +131,7 @@ class Minifloat(Element):
 @record
 @attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Integer(Element):
-    """A two's-complement integer times `2**-fraction_bits`. Quantizers use the symmetric range."""
+    """A two's-complement integer times `2**-fraction_bits`. With a fraction, its range is symmetric."""
 
     width: int
     fraction_bits: int
@@ -141,9 +151,56 @@ class Integer(Element):
     def precision(self) -> int:
         return self.width - 2
 
+    @property
+    def min(self) -> float:
+        return -self.max if self.fraction_bits else -self.max - 1
+
     def value(self, code: int) -> float:
         half = 1 << self.width - 1
         return math.ldexp((code + half) % (2 * half) - half, -self.fraction_bits)
+
+
+@record
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+class HiFloat8(Element):
+    """Huawei's tapered float: 3 mantissa bits near 1, fewer further out. One zero; 0x80 is NaN."""
+
+    def __init__(self) -> None:
+        self._fill()
+
+    @property
+    def bits(self) -> int:
+        return 8
+
+    @property
+    def max(self) -> float:
+        return 32768.0
+
+    @property
+    def precision(self) -> int:
+        return 1
+
+    @property
+    def ties_away(self) -> bool:
+        return True
+
+    def value(self, code: int) -> float:
+        negative, rest = divmod(code % 256, 128)
+        if rest == 0:
+            return math.nan if negative else 0.0
+        if rest < 0x08:
+            size = 2.0 ** (rest - 23)
+        elif rest == 0x6F:
+            size = math.inf
+        else:
+            # A prefix gives the width of the exponent: a sign, and a magnitude without its top bit.
+            width = sum(rest >= first for first in (0x10, 0x20, 0x40, 0x60))
+            mantissa_bits = min(3, 5 - width)
+            field, mantissa = divmod(rest % (1 << width + mantissa_bits), 1 << mantissa_bits)
+            top = 1 << width >> 1
+            exponent = -field if field >= top else top + field
+            size = math.ldexp(1 + mantissa / (1 << mantissa_bits), exponent)
+        return -size if negative else size
 
 
 e4m3 = named("e4m3", Minifloat(4, 3, specials="nan"))
@@ -151,4 +208,7 @@ e5m2 = named("e5m2", Minifloat(5, 2, specials="ieee"))
 e2m3 = named("e2m3", Minifloat(2, 3))
 e3m2 = named("e3m2", Minifloat(3, 2))
 e2m1 = named("e2m1", Minifloat(2, 1))
+e1m2 = named("e1m2", Minifloat(1, 2, bias=1))
+hif8 = named("hif8", HiFloat8())
 int8 = named("int8", Integer(8))
+int4 = named("int4", Integer(4))

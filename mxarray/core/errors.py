@@ -60,6 +60,15 @@ def as_int(operation: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def as_number(operation: str, name: str, value: Any, low: float, high: float) -> float:
+    """A number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{operation}: {name} must be a number, got {describe(value)}.")
+    if not low <= value <= high:
+        raise ValueError(f"{operation}: {name} must be from {low:g} to {high:g}, got {value}.")
+    return float(value)
+
+
 def negative_axis(operation: str, axis: int, ndim: int) -> int:
     """`axis` counted from the end, which adding batch dimensions does not change."""
     axis = as_int(operation, "axis", axis)

@@ -5,37 +5,19 @@
 - `"swizzled"` is NVIDIA's: the matrix whose rows run along the blocked axis, in tiles of 128 by 4.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 
 from mxarray.core import blocking
-from mxarray.core.formats import Format
-from mxarray.core.groups import Groups
+from mxarray.core.blocking import Geometry
 from mxarray.core.layouts import pad_matrices
 
 NAMES = ("plain", "paired", "swizzled")
 
 
-class Geometry(NamedTuple):
-    """What the scales cover."""
-
-    shape: Sequence[int]
-    format: Format
-    axis: int
-    groups: Groups | None
-
-    @property
-    def split(self) -> Groups | None:
-        """The groups, if they split the blocked axis."""
-        return self.groups if self.axis == -2 else None
-
-
 def shape(geometry: Geometry, name: str) -> tuple[int, ...]:
-    plain, axis = list(blocking.scale_shape(*geometry)), geometry.axis
+    plain, axis = list(geometry.scale_shape), geometry.axis
     if name == "paired":
-        plain[axis] = blocking.scale_count(geometry.shape[axis], 2 * geometry.format.block, geometry.split)
+        plain[axis] = blocking.scale_count(geometry.shape[axis], 2 * geometry.format.run, geometry.split)
         return (*plain, 2)
     if name == "swizzled":
         return (*plain[:-2], -(-plain[-3 - axis] // 128) * 128, -(-plain[axis] // 4) * 4)
@@ -43,14 +25,14 @@ def shape(geometry: Geometry, name: str) -> tuple[int, ...]:
 
 
 def from_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Tensor:
-    axis, block = geometry.axis, geometry.format.block
+    if name == "plain":
+        return scales
+    axis, block = geometry.axis, geometry.format.run
     if name == "swizzled":
         matrix = pad_matrices(scales if axis == -1 else scales.mT, 128, 4)
         *batch, rows, columns = matrix.shape
         tiles = matrix.reshape(*batch, rows // 128, 4, 32, columns // 4, 4)
         return tiles.transpose(-4, -2).reshape(matrix.shape)
-    if name == "plain":
-        return scales
     if geometry.split is not None:
         source, target = blocking.Slots(block), blocking.Slots(block, run=2)
         scales = blocking.regroup(scales, geometry.split, geometry.shape[-2], source, target)
@@ -63,7 +45,7 @@ def to_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Tenso
     """Reads no padding and no gap, so whatever a device left there is gone."""
     if name == "plain":
         return scales
-    axis, block, plain = geometry.axis, geometry.format.block, blocking.scale_shape(*geometry)
+    axis, block, plain = geometry.axis, geometry.format.run, geometry.scale_shape
     if name == "swizzled":
         *batch, rows, columns = scales.shape
         tiles = scales.reshape(*batch, rows // 128, columns // 4, 32, 4, 4)

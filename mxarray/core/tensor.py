@@ -1,24 +1,25 @@
 """The immutable quantized value."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import torch
 
 from mxarray.core import packing
+from mxarray.core.blocking import Geometry
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, TILE_ROWS, Layout
 from mxarray.core.record import from_key
-from mxarray.core.scale_layouts import Geometry
 from mxarray.core.torch_internals import register_node
 
 METHODS: dict[str, Callable[..., Any]] = {}
 """Methods that need a gradient rule or a backend. The top level fills this in."""
 
-_CHILDREN = ("data", "scales", "global_scale", "zero_point", "groups", "_link")
-_STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding", "_device_tiles")
+_PARTS = ("data", "scales", "global_scale", "zero_point")
+_CHILDREN = (*_PARTS, "groups", "_link")
+_STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding", "_device_tiles", "_vectors")
 
 
 @attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
@@ -32,11 +33,12 @@ class QuantizedTensor:
     data: torch.Tensor
     """uint8 codes, packed along the stored last dimension. `mT` leaves them as they are."""
     scales: torch.Tensor
-    """E8M0 bytes, in the logical shape with the blocked axis replaced by the block count.
+    """E8M0 bytes or float32, in the logical shape with the blocked axis replaced by the block count.
 
     That is the plain layout. `mT` leaves scales in any other as they are."""
     global_scale: torch.Tensor | None
     zero_point: torch.Tensor | None
+    """int8, in the shape of plain scales. A value is `(code - zero_point) * scale`."""
     groups: Groups | None
     """The split of the stored rows."""
     format: Format
@@ -52,6 +54,8 @@ class QuantizedTensor:
     _padding: tuple[int, int]
     # Whether the device keeps the tiles of `layout` behind a `data` of row-major shape, as an Ascend does.
     _device_tiles: bool
+    # Whether a scale that would cover a matrix covers one vector, also after vmap has stacked several.
+    _vectors: bool
     # Four bytes expanded to the logical shape. Consumers send their cotangent here, and
     # `quantize` passes it on to the source. None when no gradient is tracked.
     _link: torch.Tensor | None
@@ -70,14 +74,16 @@ class QuantizedTensor:
         dtype: torch.dtype = torch.float32,
         groups: Groups | None = None,
         scale_layout: str = "plain",
+        zero_point: torch.Tensor | None = None,
     ) -> "QuantizedTensor":
         """Wrap existing codes and scales, without copying them.
 
-        `data` is uint8 or the element's own torch dtype, and `scales` is uint8 or `float8_e8m0fnu`.
+        `data` is uint8 or the element's own torch dtype, and `scales` is uint8, `float8_e8m0fnu` or,
+        where the format says so, float32.
         Give `shape` when packing has padded the last dimension. `dtype` is the default dtype of results.
         """
         result: QuantizedTensor = METHODS["from_parts"](
-            data, scales, format, axis, shape, dtype, groups, scale_layout
+            data, scales, format, axis, shape, dtype, groups, scale_layout, zero_point
         )
         return result
 
@@ -109,8 +115,7 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The bytes of codes and scales."""
-        parts = (self.data, self.scales, self.global_scale, self.zero_point)
-        return sum(part.numel() * part.element_size() for part in parts if part is not None)
+        return sum(part.numel() * part.element_size() for part in parts_of(self).values())
 
     @property
     def mT(self) -> "QuantizedTensor":
@@ -120,6 +125,7 @@ class QuantizedTensor:
         return evolve(
             self,
             scales=self.scales.mT if self.scale_layout == "plain" else self.scales,
+            zero_point=None if self.zero_point is None else self.zero_point.mT,
             axis={-1: -2, -2: -1}.get(self.axis, self.axis),
             transposed=not self.transposed,
             _link=None if self._link is None else self._link.mT,
@@ -179,30 +185,40 @@ def _build(fields: dict[str, Any]) -> QuantizedTensor:
     return q
 
 
+class Source(Protocol):
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
 def assemble(
     data: torch.Tensor,
     scales: torch.Tensor,
     format: Format,
     axis: int,
-    columns: int,
-    dtype: torch.dtype,
+    source: Source,
     groups: Groups | None,
     scale_layout: str = "plain",
+    zero_point: torch.Tensor | None = None,
 ) -> QuantizedTensor:
-    """An untransposed value whose last axis has `columns` elements, unchecked."""
+    """An untransposed, row-major value with the shape and dtype of `source`, unchecked."""
     return _build(
         {
             "data": data,
             "scales": scales,
+            "zero_point": zero_point,
             "groups": groups,
             "format": format,
             "axis": axis,
-            "dtype": dtype,
+            "dtype": source.dtype,
             "layout": ND,
             "scale_layout": scale_layout,
             "transposed": False,
-            "_padding": (0, packing.padding(columns, format.element.storage_bits)),
+            "_padding": (0, packing.padding(source.shape[-1], format.element.storage_bits)),
             "_device_tiles": False,
+            "_vectors": format.covers_matrix and len(source.shape) == 1,
         }
     )
 
@@ -219,22 +235,26 @@ def stored(q: QuantizedTensor) -> QuantizedTensor:
 
 def geometry(q: QuantizedTensor) -> Geometry:
     """What the scales of an untransposed value cover."""
-    return Geometry(q.shape, q.format, q.axis, q.groups)
+    return Geometry(q.shape, q.format, q.axis, q.groups, q._vectors)
 
 
 def own_axes(q: QuantizedTensor) -> int:
     """How many trailing axes the blocks, groups and layouts involve. Those before them are a plain batch."""
     is_matrix = q.transposed or q.groups is not None or q.layout != ND or q.scale_layout == "swizzled"
-    return max(-q.axis, 2 if is_matrix else 1)
+    return max(-q.axis, 2 if is_matrix or (q.format.covers_matrix and not q._vectors) else 1)
 
 
 def least_data_rank(q: QuantizedTensor) -> int:
     return own_axes(q) + (2 if q.layout != ND and not q._device_tiles else 0)
 
 
+def parts_of(q: QuantizedTensor) -> dict[str, torch.Tensor]:
+    return {name: getattr(q, name) for name in _PARTS if getattr(q, name) is not None}
+
+
 def map_parts(function: Callable[[torch.Tensor], torch.Tensor], q: QuantizedTensor) -> QuantizedTensor:
     """Apply a change of device or of leading dimensions to codes and scales alike. Drops the link."""
-    return evolve(q, data=function(q.data), scales=function(q.scales), _link=None)
+    return evolve(q, **{name: function(part) for name, part in parts_of(q).items()}, _link=None)
 
 
 def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:

@@ -8,27 +8,42 @@ import torch
 
 from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import check_float_tensor, describe
+from mxarray.core.formats import Format
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.layouts import TILE_ROWS
-from mxarray.core.tensor import Operand, QuantizedTensor, geometry, least_data_rank, own_axes, stored
+from mxarray.core.tensor import (
+    Operand,
+    QuantizedTensor,
+    geometry,
+    least_data_rank,
+    own_axes,
+    parts_of,
+    stored,
+)
 from mxarray.core.torch_internals import is_concrete
 
 
 def check_quantized(operation: str, q: object) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{operation}: needs a QuantizedTensor, got {describe(q)}. Call mx.quantize first.")
-    for name, part in (("data", q.data), ("scales", q.scales)):
-        if not isinstance(part, torch.Tensor) or part.dtype != torch.uint8:
-            raise TypeError(f"{operation}: {name} of {q.format} must be uint8, got {describe(part)}.")
+    dtypes = {"data": torch.uint8, "scales": q.format.scale_dtype, "zero_point": torch.int8}
+    for name, part in {"data": q.data, "scales": q.scales, **parts_of(q)}.items():
+        if not isinstance(part, torch.Tensor) or part.dtype != dtypes[name]:
+            dtype = str(dtypes[name]).removeprefix("torch.")
+            raise TypeError(f"{operation}: {name} of {q.format} must be {dtype}, got {describe(part)}.")
+        if part.device != q.device:
+            raise ValueError(
+                f"{operation}: data and {name} must be on one device, got {q.device} and {part.device}."
+            )
     rank = own_axes(q)
     if q.data.ndim < least_data_rank(q) or q.scales.ndim < rank:
         raise ValueError(
             f"{operation}: data and scales need at least {rank} dimensions here, got shapes "
             f"{tuple(q.data.shape)} and {tuple(q.scales.shape)}. Map over leading, unblocked axes only."
         )
-    if q.scales.device != q.device:
+    if q.zero_point is not None and q.zero_point.ndim < rank:
         raise ValueError(
-            f"{operation}: data and scales must be on one device, got {q.device} and {q.scales.device}."
+            f"{operation}: zero_point needs the shape of the scales, got {describe(q.zero_point)}."
         )
     if q.groups is not None:
         _check_own_groups(operation, q, q.groups)
@@ -51,9 +66,25 @@ def check_quantized(operation: str, q: object) -> None:
             f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs scales "
             f"of shape {expected}, got {tuple(q.scales.shape)}. The scale layout is {q.scale_layout!r}."
         )
+    if q.zero_point is not None and q.zero_point.shape != geometry(q).scale_shape:
+        raise ValueError(
+            f"{operation}: zero_point needs shape {geometry(q).scale_shape}, got {tuple(q.zero_point.shape)}."
+        )
+
+
+def check_axis(operation: str, format: Format, axis: int) -> None:
+    if axis < -2 and format.covers_matrix:
+        raise ValueError(
+            f"{operation}: {format} scales the trailing matrix, so axis must be -1 or -2, got {axis}."
+        )
 
 
 def check_scale_layout(operation: str, q: QuantizedTensor, name: str) -> None:
+    if name != "plain" and not (q.format.run and q.format.scale_dtype == torch.uint8):
+        raise ValueError(
+            f"{operation}: {name} scales are single bytes for blocks along one axis, got {q.format}. "
+            "mx.reblock turns tiles into such blocks."
+        )
     if name == "swizzled" and (q.ndim < 2 or q.axis < -2):
         raise ValueError(
             f"{operation}: swizzled scales need a matrix blocked along axis -1 or -2, got shape "

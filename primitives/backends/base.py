@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Encoding
+from mxarray.core.encoding import Job
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.primitives import factors
 
 
 class Backend(ABC):
@@ -53,7 +54,7 @@ class Backend(ABC):
 
     @abstractmethod
     def quantize(
-        self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
+        self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]
     ) -> list[QuantizedTensor]: ...
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
@@ -62,7 +63,13 @@ class Backend(ABC):
 
     @abstractmethod
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        """`[..., M, K] x [..., K, N]`, with broadcasting."""
+        """`[..., M, K] x [..., K, N]`, with broadcasting. Integers allow an int32 `dtype` and `bias`."""
+
+    def requantized_matmul(
+        self, a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, zero_point: torch.Tensor
+    ) -> torch.Tensor:
+        """The product of integer operands, rounded to int8 around `zero_point`, which is `[N]`."""
+        return factors.requantize(self.matmul(a, b, bias, torch.int32), factors.factored(a, b), zero_point)
 
     @abstractmethod
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:

@@ -40,8 +40,14 @@ def skipped():
         _enabled = previous
 
 
+def _is_int4_per_group(op, args, kwargs):
+    """A documented mode of which the meta function refuses every form."""
+    is_int4 = op is torch.ops.npu.npu_quant_matmul.default and args[0].dtype == torch.int32
+    return is_int4 and kwargs.get("group_sizes") == [0, 0, 256]
+
+
 def _checked(op, native, keys, /, *args, **kwargs):
-    if _enabled:
+    if _enabled and not _is_int4_per_group(op, args, kwargs):
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
         op(*meta_args, **meta_kwargs)
     return native.call_boxed(keys, *args, **kwargs)

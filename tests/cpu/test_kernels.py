@@ -15,6 +15,7 @@ from mxarray.core.encoding import Encoding
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import decode, quantize
+from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 
 AGREE = """
 import torch, mxarray as mx
@@ -54,7 +55,7 @@ def test_kernels_compile_for_aarch64(format, axis):
     encoding = Encoding(format, axis, "round_up", "nearest")
     for text in (
         quantize.source(encoding, torch.float16),
-        decode.source(format, axis, 32, torch.float16, False),
+        decode.source(format, Spans(*(1, 32)[:: 2 * axis + 3]), 32, False, torch.float16, False),
     ):
         code = compiler.object_code(text, target)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine
@@ -153,3 +154,13 @@ def test_a_block_that_fits_no_vector_falls_back_or_raises():
         mx.quantize(x, format)
     with pytest.warns(mx.FallbackWarning, match="multiple of 8"):
         assert mx.quantize(x, format).scales.shape == (4, 4)
+
+
+def test_memory_is_reused_only_when_nothing_refers_to_it():
+    first = memory.empty((3 << 20,), torch.uint8)
+    address, view = first.data_ptr(), first[5:].numpy()
+    del first
+    second = memory.empty((3 << 20,), torch.uint8)
+    assert second.data_ptr() != address
+    del view
+    assert memory.empty((3 << 18,), torch.float32).data_ptr() == address

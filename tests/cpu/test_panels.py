@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import memory, products
+from mxarray.primitives.backends.cpu import gemm, memory, products
 
 
 @pytest.fixture(params=[False, True], ids=["float32 GEMM", "bfloat16 GEMM"], autouse=True)
 def small_panels(request, monkeypatch):
-    monkeypatch.setattr(products, "has_bfloat16_gemm", lambda: request.param)
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: request.param)
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 4096)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 0)

@@ -27,8 +27,8 @@ def home(q):
 def test_verify_passes(chip, tmp_path):
     assert main(["verify", "--device", "npu", "--json", str(tmp_path / "report.json")]) == 0
     checks = {check["name"]: check for check in json.loads((tmp_path / "report.json").read_text())["checks"]}
-    departures = [name for name, check in checks.items() if check["status"] == "departs" and "tiny" in name]
-    assert departures == (["quantize tiny blocks, floor"] if chip == "950" else [])
+    departures = {check["detail"] for check in checks.values() if check["status"] == "departs"}
+    assert departures == {"float32 scales", "cut scales", *["tiny blocks"] * (chip == "950")}
     for name in (
         "project mxfp8, grouped",
         "project w4a8, dense",

@@ -23,7 +23,7 @@ class Mismatch(Exception):
 
 
 class Departure(Exception):
-    """The device differs from the reference in a way that the manual lists."""
+    """The device differs from the reference in a way that the manual lists. The message is its name there."""
 
 
 def check(name: str, function: Callable[..., None], *arguments: Any) -> Check:
@@ -33,7 +33,7 @@ def check(name: str, function: Callable[..., None], *arguments: Any) -> Check:
 def varied(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     """Normal values whose size changes along both axes, so that a misplaced scale shows."""
     rows, columns = (
-        2.0 ** torch.randint(-3, 4, (n // 16 + 1,)).repeat_interleave(16)[:n] for n in shape[-2:]
+        2.0 ** torch.randint(-3, 3, (n // 16 + 1,)).repeat_interleave(16)[:n] for n in shape[-2:]
     )
     return (torch.randn(shape) * rows[:, None] * columns).to(dtype)
 
@@ -56,4 +56,6 @@ def expect_close(
 def expect_same_bytes(found: mx.QuantizedTensor, wanted: mx.QuantizedTensor) -> None:
     found = mx.to_scale_layout(found.to("cpu"), wanted.scale_layout)
     expect_close("scales", found.scales, wanted.scales)
+    if found.zero_point is not None and wanted.zero_point is not None:
+        expect_close("zero_point", found.zero_point, wanted.zero_point)
     expect_close("data", found.data, wanted.data)

@@ -1,18 +1,37 @@
 """Checks of products, against float64, and of whole training steps."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 import mxarray as mx
 from mxarray.cli import modes
-from mxarray.cli.verification.check import Check, Choice, check, expect_close, varied
-from mxarray.core.errors import FLOAT_DTYPES
-from mxarray.core.tensor import Operand
+from mxarray.cli.verification.check import Check, Choice, Departure, Mismatch, check, expect_close, varied
+from mxarray.core.tensor import Operand, evolve
+from mxarray.primitives import factors
 
-_ALIGNED, _RAGGED = (192, 256, 128), (77, 90, 34)
+_RAGGED = (77, 90, 34)
+
+
+class _Variant(NamedTuple):
+    dtype: torch.dtype
+    ragged: bool = False
+    flipped: bool = False
+    bias: bool = False
+    layout: Any = None
+
+
+_VARIANTS = {
+    "bfloat16": _Variant(torch.bfloat16),
+    "float16, transposed": _Variant(torch.float16, flipped=True),
+    "bias": _Variant(torch.bfloat16, flipped=True, bias=True),
+    "NZ": _Variant(torch.bfloat16, flipped=True, layout=mx.NZ),
+    "NZ of c0 64": _Variant(torch.bfloat16, layout=mx.NZ.replace(c0=64)),
+    "ragged, float32": _Variant(torch.float32, ragged=True),
+    "ragged, float16, bias": _Variant(torch.float16, ragged=True, flipped=True, bias=True),
+}
 
 
 def _decoded(operand: Operand) -> torch.Tensor:
@@ -32,44 +51,92 @@ def _exact(a: torch.Tensor, b: torch.Tensor, groups: mx.Groups | None) -> torch.
     return torch.cat([*parts, a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])])
 
 
-def _compare(
-    product: modes.Product,
-    dtype: torch.dtype,
-    layout: Any,
-    with_bias: bool,
-    device: torch.device,
-    choice: Choice,
-) -> None:
+def _expect_product(found: torch.Tensor, product: modes.Product, bias: torch.Tensor | None) -> None:
     a, b, groups = product
-    bias = torch.randn(b.shape[-1]).to(dtype) if with_bias else None
-    left, right = a.to(device), b.to(device)
-    if layout is not None and isinstance(right, mx.QuantizedTensor):
-        right = mx.to_layout(right, layout)
-    with choice:
-        if groups is None:
-            found = mx.matmul(left, right, None if bias is None else bias.to(device), dtype)
-        else:
-            found = mx.grouped_matmul(left, right, groups, dtype)
     x, y, offset = _decoded(a), _decoded(b), torch.zeros(()) if bias is None else bias.double()
-    wanted, size = _exact(x, y, groups) + offset, _exact(x.abs(), y.abs(), groups) + abs(offset)
-    info = torch.finfo(dtype)
-    bound = size * x.shape[-1] ** 0.5 * 2.0**-22 + (wanted.abs() + info.tiny * (size > 0)) * info.eps / 2
-    expect_close(f"the {dtype} result of {tuple(a.shape)} x {tuple(b.shape)}", found, wanted, bound)
+    wanted, size = _exact(x, y, groups) + offset, _exact(x.abs(), y.abs(), groups) + offset.abs()
+    roundings = 1 + any(isinstance(q, mx.QuantizedTensor) and not q.format.is_mx for q in (a, b))
+    info = torch.finfo(found.dtype)
+    bound = (
+        size * x.shape[-1] ** 0.5 * 2.0**-22
+        + (wanted.abs() + info.tiny * (size > 0)) * roundings * info.eps / 2
+    )
+    expect_close(f"the {found.dtype} result of {tuple(a.shape)} x {tuple(b.shape)}", found, wanted, bound)
 
 
-def _product(mode: modes.Mode, form: str, device: torch.device, choice: Choice) -> None:
-    dtypes = itertools.cycle(FLOAT_DTYPES)
-    for sizes, flipped in itertools.product((_ALIGNED, _RAGGED), (False, True)):
-        product = modes.operands(mode, form, varied, sizes, flipped)
-        _compare(product, next(dtypes), None, form == "dense" and flipped, device, choice)
-        if sizes == _ALIGNED:
-            for layout in (mx.NZ, mx.NZ.replace(c0=64)):
-                _compare(product, torch.bfloat16, layout, False, device, choice)
+def _with_cut_scales(a: Any, b: Any) -> tuple[Any, Any]:
+    """The operands as the Ascend's static and A8W4 kernels see them."""
+    if not all(isinstance(q, mx.QuantizedTensor) and q.format.scale is torch.float32 for q in (a, b)):
+        return a, b
+    return (
+        mx.truncate_scales(a, b)
+        if a.scales.numel() == 1
+        else (a, mx.truncate_scales(b) if b.format.run else b)
+    )
+
+
+def _multiply(
+    product: modes.Product, bias: torch.Tensor | None, dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
+    a, b, groups = product
+    if groups is None:
+        return mx.matmul(a, b, None if bias is None else bias.to(a.device), dtype, **options)
+    return mx.grouped_matmul(a, b, groups, dtype, **options)
+
+
+def _either(expect: Callable[[modes.Product], None], product: modes.Product, device: torch.device) -> None:
+    try:
+        expect(product)
+    except Mismatch:
+        if device.type != "npu":
+            raise
+        expect(modes.Product(*_with_cut_scales(product.a, product.b), product.groups))
+        raise Departure("cut scales") from None
+
+
+def _moved(product: modes.Product, device: torch.device, layout: Any = None) -> modes.Product:
+    b = product.b.to(device)
+    b = mx.to_layout(b, layout) if layout is not None and isinstance(b, mx.QuantizedTensor) else b
+    return modes.Product(product.a.to(device), b, product.groups)
+
+
+def _product(mode: modes.Mode, form: str, variant: _Variant, device: torch.device, choice: Choice) -> None:
+    product = modes.operands(
+        mode, form, varied, _RAGGED if variant.ragged else (192, mode.depth, 256), variant.flipped
+    )
+    bias = torch.randn(product.b.shape[-1]).to(variant.dtype) if variant.bias and form == "dense" else None
+    with choice:
+        found = _multiply(_moved(product, device, variant.layout), bias, variant.dtype)
+    _either(lambda operands: _expect_product(found, operands, bias), product, device)
+
+
+def _integers(mode: modes.Mode, form: str, dtype: torch.dtype, device: torch.device, choice: Choice) -> None:
+    product, bias = (
+        modes.operands(mode, form, varied, (77, 96, 40)),
+        torch.randint(-99, 99, (40,), dtype=torch.int32),
+    )
+    options = {"out_zero_point": 3} if dtype == torch.int8 else {}
+    if dtype == torch.int8:  # in units of the result, which is what the device cuts
+        b: Any = product.b
+        product = product._replace(b=evolve(b, scales=b.scales / 3))
+    with choice:
+        found = _multiply(_moved(product, device), bias, dtype, **options)
+
+    def expect(operands: modes.Product) -> None:
+        with mx.backend("reference"):
+            expect_close(f"the {dtype} result", found, _multiply(operands, bias, dtype, **options))
+
+    _either(expect, product, device)
 
 
 def product_checks() -> Iterator[Check]:
     for mode, form in itertools.product(modes.MODES, modes.FORMS):
-        yield check(f"product {mode.name}, {form}", _product, mode, form)
+        for name, variant in _VARIANTS.items():
+            if form != "weight gradient" or not (variant.flipped or variant.layout):
+                yield check(f"product {mode.name}: {form}, {name}", _product, mode, form, variant)
+        if factors.are_integers(*modes.operands(mode, "dense", varied, (2, 2, 2))[:2]):
+            for dtype in (torch.int32, torch.int8):
+                yield check(f"product {mode.name}: {form}, {dtype}", _integers, mode, form, dtype)
 
 
 def _step(
@@ -82,15 +149,34 @@ def _step(
     return [y.detach(), *torch.autograd.grad(y, (x,) if frozen else (x, w), dy)]
 
 
+def _quantizing_on(device: torch.device, choice: Choice, recipe: mx.Recipe) -> mx.Recipe:
+    """A recipe for the host that takes codes under float32 scales from the device, whose ties may differ."""
+
+    def remote(quantizer: Any) -> Any:
+        def quantize(x: torch.Tensor, axis: int, **options: Any) -> Any:
+            if x.stride(-2) < x.stride(-1):  # as `project` quantizes a transposed weight
+                return quantize(x.mT, -3 - axis, **options).mT
+            with choice:
+                return quantizer(x.to(device), axis, **options).to("cpu")
+
+        is_scaled = isinstance(quantizer, mx.Quantizer) and quantizer.format.scale is torch.float32
+        return quantize if is_scaled else quantizer
+
+    dots = {name: getattr(recipe, name) for name in ("forward", "dgrad", "wgrad")}
+    return recipe.replace(
+        **{name: dot.replace(lhs=remote(dot.lhs), rhs=remote(dot.rhs)) for name, dot in dots.items()}
+    )
+
+
 def _project(recipe: mx.Recipe, grouped: bool, device: torch.device, choice: Choice) -> None:
-    t, k, n = _ALIGNED
+    t, k, n = 192, 256, 128
     groups = mx.Groups.from_counts([70, 0, 113]) if grouped else None
     tensors = varied(t, k), varied(*[3] * grouped, n, k), varied(t, n)
     for frozen in (False, True):
         with choice:
             found = _step(recipe, frozen, groups, *(tensor.to(device) for tensor in tensors))
         with mx.backend("reference"):
-            wanted = _step(recipe, frozen, groups, *tensors)
+            wanted = _step(_quantizing_on(device, choice, recipe), frozen, groups, *tensors)
         # The operands are equal, so the results may differ by their rounding and the order of the sums.
         for name, ours, theirs in zip(("y", "dx", "dw"), found, wanted, strict=False):
             expect_close(name, ours, theirs, theirs.abs().double() * 2.0**-6 + theirs.abs().max() * 2.0**-18)

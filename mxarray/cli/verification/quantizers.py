@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -22,8 +23,12 @@ from mxarray.core.errors import FLOAT_DTYPES
 _COUNTS = [100, 0, 37, 64]
 
 
+def _quantizers() -> list[mx.Quantizer]:
+    return list(dict.fromkeys(q for mode in modes.MODES for q in (mode.a, mode.b) if q is not None))
+
+
 def _formats() -> list[mx.Format]:
-    return list(dict.fromkeys(q.format for mode in modes.MODES for q in (mode.a, mode.b) if q is not None))
+    return list(dict.fromkeys(quantizer.format for quantizer in _quantizers()))
 
 
 def _awkward(dtype: torch.dtype) -> torch.Tensor:
@@ -33,8 +38,23 @@ def _awkward(dtype: torch.dtype) -> torch.Tensor:
     return x
 
 
+def _same_but_for_the_last_place(
+    x: torch.Tensor, found: mx.QuantizedTensor, wanted: mx.QuantizedTensor
+) -> None:
+    """The Ascend's dynamic quantizers multiply by a reciprocal, so a tie may fall the other way."""
+    found = found.to("cpu")
+    expect_close("scales", found.scales, wanted.scales, wanted.scales * 2.0**-22)
+    with mx.backend("reference"):
+        ours, theirs = (
+            (mx.dequantize(q, torch.float32) - x.nan_to_num(0, 0, 0)).abs() for q in (found, wanted)
+        )
+    expect_close("the rounding error", ours, theirs, x.nan_to_num(0, 0, 0).abs().double() * 2.0**-20)
+
+
 def _quantize(quantizer: mx.Quantizer, dtype: torch.dtype, device: torch.device, choice: Choice) -> None:
-    x = _awkward(dtype)
+    x, departs = _awkward(dtype), False
+    if quantizer.format.along is None:  # one NaN would hide everything else
+        x = x[:, :296].nan_to_num(1, 1, 1) if quantizer.format.covers_matrix else x[:209, :296]
     for axes, groups in itertools.product(([-1], [-2], [-1, -2]), (None, mx.Groups.from_counts(_COUNTS))):
         requests = [(quantizer, axis) for axis in axes]
         with choice:
@@ -42,7 +62,33 @@ def _quantize(quantizer: mx.Quantizer, dtype: torch.dtype, device: torch.device,
         with mx.backend("reference"):
             wanted = mx.quantize_many(x, requests, groups=groups)
         for pair in zip(found, wanted, strict=True):
-            expect_same_bytes(*pair)
+            try:
+                expect_same_bytes(*pair)
+            except Mismatch:
+                if device.type != "npu" or quantizer.format.scale is not torch.float32:
+                    raise
+                _same_but_for_the_last_place(x, *pair)
+                departs = True
+    if departs:
+        raise Departure("float32 scales")
+
+
+def _given(device: torch.device, choice: Choice) -> None:
+    x, groups = varied(210, 96), mx.Groups.from_counts(_COUNTS)
+    cases: list[dict[str, Any]] = [
+        {"scale": 0.3, "zero_point": -5},
+        {"scale": torch.rand(210)},
+        {"smooth": varied(4, 96), "groups": groups},
+    ]
+    for options in cases:
+        there: dict[str, Any] = {
+            name: value.to(device) if isinstance(value, torch.Tensor) else value
+            for name, value in options.items()
+        }
+        with choice:
+            found = mx.quantize(x.to(device), mx.per_axis(mx.int8), **there)
+        with mx.backend("reference"):
+            expect_same_bytes(found, mx.quantize(x, mx.per_axis(mx.int8), **options))
 
 
 def _tiny_blocks(rule: str, device: torch.device, choice: Choice) -> None:
@@ -52,14 +98,19 @@ def _tiny_blocks(rule: str, device: torch.device, choice: Choice) -> None:
     with mx.backend("reference"):
         values = mx.dequantize(q.to("cpu"))
     if device.type == "npu" and rule == "floor" and not values.any():
-        raise Departure("blocks with the smallest scale are flushed to zero")
+        raise Departure("tiny blocks")
     expect_close("a tiny block", values, x)
 
 
 def quantize_checks() -> Iterator[Check]:
-    for format in _formats():
-        for dtype in FLOAT_DTYPES:
-            yield check(f"quantize {format} from {dtype}", _quantize, mx.Quantizer(format), dtype)
+    for quantizer, dtype in itertools.product(_quantizers(), FLOAT_DTYPES):
+        name = f"quantize {quantizer.format} from {dtype}{'' if quantizer.symmetric else ', asymmetric'}"
+        yield check(name, _quantize, quantizer, dtype)
+    for format in (mx.per_tensor(mx.hif8), mx.per_block(mx.hif8, 128)):
+        yield check(
+            f"quantize {format} to 15", _quantize, mx.Quantizer(format, target_max=15), torch.bfloat16
+        )
+    yield check("quantize with given scales and smoothing", _given)
     for format in (mx.mxfp8, mx.mxfp4):
         for rule, dtype in itertools.product(("round_up", "even"), FLOAT_DTYPES):
             yield check(
@@ -119,7 +170,13 @@ def _reblock(device: torch.device, _: Choice) -> None:
 
 
 def layout_checks() -> Iterator[Check]:
-    for format, c0 in ((mx.mxfp8, 32), (mx.mxfp4, 32), (mx.mxfp4, 64)):
+    for format, c0 in (
+        (mx.mxfp8, 32),
+        (mx.mxfp4, 32),
+        (mx.mxfp4, 64),
+        (mx.per_axis(mx.int8), 32),
+        (mx.per_axis(mx.hif8), 32),
+    ):
         yield check(f"layout NZ of {format}, c0 {c0}", _codes, format, c0)
     for name in ("paired", "swizzled"):
         yield check(f"layout of scales, {name}", _scales, name)

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Encoding
+from mxarray.core.blocking import Geometry
+from mxarray.core.encoding import Job
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
 from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.cpu import decode, products, quantize
 from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.kernels import quantize as fused
+from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
 
 
 class Cpu(Backend):
@@ -24,21 +27,18 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
-        along_rows = [e.format for e in params.get("encodings", ()) if e.axis == -1]
-        for q in operands:
-            if isinstance(q, QuantizedTensor) and q.axis == (-2 if q.transposed else -1):
-                along_rows.append(q.format)
-        for format in along_rows:
-            if format.block % 8:
-                return (
-                    f"along the last axis the cpu kernels need a multiple of 8 as block, got {format.block}"
-                )
+        blockings = [Geometry((), e.format, max(e.axis, -2), None) for e in params.get("encodings", ())]
+        blockings += [geometry(stored(q)) for q in operands if isinstance(q, QuantizedTensor)]
+        for blocking in blockings:
+            span = blocking.spans.get(-1) or 0
+            if span % 8:
+                return f"along the last axis the cpu kernels need a multiple of 8 as block, got {span}"
+            if span > PIECE and not fused.takes(blocking.format):
+                return f"along the last axis the cpu kernels need a block of at most {PIECE}, got {span}"
         return None
 
-    def quantize(
-        self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
-    ) -> list[QuantizedTensor]:
-        return quantize.quantize(x, groups, encodings)
+    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+        return quantize.quantize(x, groups, jobs)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return decode.dequantize(q, dtype)

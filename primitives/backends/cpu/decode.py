@@ -1,27 +1,21 @@
 """Runs the decoding kernel, on a whole tensor or on a window of one matrix."""
 
 import ctypes
-import functools
 import math
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.formats import Format
-from mxarray.core.tensor import QuantizedTensor
+from mxarray.core.tensor import QuantizedTensor, geometry
 from mxarray.core.torch_internals import materialized
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
 from mxarray.primitives.backends.cpu.kernels import decode as kernel
+from mxarray.primitives.backends.cpu.kernels.tiles import ScaleGrid
+from mxarray.primitives.backends.cpu.passes import spans_of
 
 _TASK_ELEMENTS = 1 << 15
-
-
-@functools.cache
-def _kernel(format: Format, axis: int, c0: int | None, dtype: torch.dtype, watch: bool) -> int:
-    return compiler.load(kernel.source(format, axis, c0, dtype, watch))
 
 
 class Decoder:
@@ -29,16 +23,14 @@ class Decoder:
 
     def __init__(self, q: QuantizedTensor) -> None:
         q = layouts.with_scale_layout(layouts.tiled(q, q.layout), "plain")
-        self._format, self._axis, self._c0 = q.format, q.axis, q.layout.c0
+        self._kind = q.format, spans_of(geometry(q)), q.layout.c0, q.zero_point is not None
         self._matrix_bytes = math.prod(q.data.shape[q.ndim - 2 :])
         self._tile_column_bytes = math.prod(q.data.shape[q.ndim - 1 :])
         self._data, self._scales = materialized(q.data), materialized(q.scales)
-        self._live = self._rows = q.shape[-2]
-        self._index = None
-        if q.groups is not None:
-            self._live = int(q.groups.ends[-1])
-            if q.axis == -2:
-                self._index = blocking.scale_index(self._rows, q.format.block, q.groups, q.device)
+        self._zero_points = None if q.zero_point is None else materialized(q.zero_point)
+        self._live = q.shape[-2] if q.groups is None else int(q.groups.ends[-1])
+        self._index = None if geometry(q).split is None else geometry(q).index_along(-2, q.device)
+        self._grid = ScaleGrid(q.scales.shape[-2], q.scales.shape[-1], memory.address(self._index))
 
     def decode(self, out: torch.Tensor, matrix: int, top: int, left: int, watch: bool = False) -> bool:
         """Fill `out` from matrix number `matrix` on, starting at row `top` and at `left`, a multiple of 32.
@@ -48,19 +40,17 @@ class Decoder:
         if out.numel() == 0:
             return True
         height, width = out.shape[-2:]
-        row_bytes, (scale_rows, scale_columns) = self._data.shape[-1], self._scales.shape[-2:]
         band = max(1, _TASK_ELEMENTS // width)
         bands, alarm = -(-height // band), ctypes.c_bool()
         arguments = kernel.Arguments(
-            data=self._data.data_ptr() + matrix * self._matrix_bytes,
-            scales=self._scales.data_ptr() + matrix * scale_rows * scale_columns,
+            data=self._data.data_ptr(),
+            scales=self._scales.data_ptr(),
             out=out.data_ptr(),
             matrix_bytes=self._matrix_bytes,
             tile_column_bytes=self._tile_column_bytes,
-            row_bytes=row_bytes,
-            scale_rows=scale_rows,
-            scale_columns=scale_columns,
-            scale_index=0 if self._index is None else self._index.data_ptr(),
+            row_bytes=self._data.shape[-1],
+            zero_points=memory.address(self._zero_points),
+            first_matrix=matrix,
             live_rows=self._live,
             top=top,
             bottom=top + height,
@@ -71,8 +61,8 @@ class Decoder:
             band_count=bands,
             alarm=ctypes.addressof(alarm),
         )
-        code = _kernel(self._format, self._axis, self._c0, out.dtype, watch)
-        launch([(code, arguments)], math.prod(out.shape[:-2]) * bands, out.numel())
+        code = compiler.kernel(kernel.source, *self._kind, out.dtype, watch)
+        launch([(code, (*self._grid, *arguments))], math.prod(out.shape[:-2]) * bands, out.numel())
         return not alarm.value
 
 

@@ -1,28 +1,60 @@
 """Buffers. For a large one, the page faults of first use cost more than the kernel that fills it."""
 
-import ctypes
+import contextlib
+import math
 import mmap
 import threading
+import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 64 << 20
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+_MOST_IDLE = 512 << 20
+
+# Oldest first. A finalizer may run on any thread at any time, so only single list operations touch it.
+_idle: list[mmap.mmap] = []
+
+
+def _release(block: mmap.mmap) -> None:
+    _idle.append(block)
+    with contextlib.suppress(IndexError):
+        while sum(map(len, _idle[:])) > _MOST_IDLE:
+            _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
+
+
+def _block(size: int) -> mmap.mmap:
+    for block in _idle[::-1]:
+        if size <= len(block) <= size + size // 4:
+            with contextlib.suppress(ValueError):  # another thread took it
+                _idle.remove(block)
+                return block
+    block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty`, on huge pages where the system grants them."""
-    result = torch.empty(shape, dtype=dtype, device="cpu")
-    if _madvise is not None and result.nbytes >= 2 * _HUGE_PAGE:
-        skip = -result.data_ptr() % mmap.PAGESIZE
-        _madvise(
-            ctypes.c_void_p(result.data_ptr() + skip),
-            ctypes.c_size_t(result.nbytes - skip),
-            mmap.MADV_HUGEPAGE,
-        )
-    return result
+    """`torch.empty`. A large one reuses the memory of a result that has been freed."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE // 2:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    block = _block(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    owner = np.frombuffer(block, np.uint8, size)  # the storage keeps it alive
+    weakref.finalize(owner, _release, block).atexit = False
+    # Not a view of the byte tensor, since autograd treats views specially.
+    return (
+        torch.empty(0, dtype=dtype, device="cpu")
+        .set_(torch.from_numpy(owner).untyped_storage())
+        .resize_(shape)
+    )
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class _Scratch(threading.local):

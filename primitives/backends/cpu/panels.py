@@ -4,25 +4,28 @@ import math
 
 import torch
 
+from mxarray.core.layouts import ND
 from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.decode import Decoder
 
 
+def _is_plain_int8(q: QuantizedTensor) -> bool:
+    return q.format.element.bits == 8 and q.layout == ND and q.groups is None and q.data.is_contiguous()
+
+
 class Panels:
     """An operand as a flat stack of matrices. A panel is valid until the next of its dtype is taken."""
 
-    def __init__(self, name: str, operand: Operand) -> None:
+    def __init__(self, name: str, operand: Operand, dtype: torch.dtype) -> None:
+        if dtype == torch.int8 and isinstance(operand, QuantizedTensor) and _is_plain_int8(operand):
+            codes = operand.data.view(torch.int8)
+            operand = codes.mT if operand.transposed else codes
         self._name, self._operand = name, operand
         if isinstance(operand, QuantizedTensor):
             self._decoder = Decoder(stored(operand))
         else:
             self._matrices = operand.reshape(math.prod(operand.shape[:-2]), *operand.shape[-2:])
-
-    @property
-    def fits_bfloat16(self) -> bool:
-        """Whether its values are exact in bfloat16, extreme scales aside."""
-        return isinstance(self._operand, QuantizedTensor) or self._operand.dtype == torch.bfloat16
 
     def take(self, matrix: int, rows: range, columns: range, dtype: torch.dtype) -> torch.Tensor:
         """A window in `dtype`, or in float32 if its values are unsafe in a bfloat16 GEMM."""

@@ -1,59 +1,77 @@
 """Products, one decoded panel at a time, so that no decoded copy of a whole operand exists."""
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
+from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
-from mxarray.primitives.backends.cpu import memory
+from mxarray.primitives.backends.cpu import gemm, memory
 from mxarray.primitives.backends.cpu.decode import dequantize
-from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.panels import Panels
+from mxarray.primitives.backends.reference import products as reference
 
 _PANEL_ELEMENTS = 1 << 21
 _NARROWEST_PANEL = 256
 _SMALL_MATRIX = 1 << 15
 
 
-@functools.cache
-def has_bfloat16_gemm() -> bool:
-    host = compiler.host()
-    return bool(torch.backends.mkldnn.is_available()) and (host.has("avx512bf16") or host.has("amx-bf16"))
-
-
-def _pieces(whole: range, depth: int) -> Iterator[range]:
+def _pieces(whole: range, depth: int, dtype: torch.dtype) -> Iterator[range]:
     """Even pieces of `whole`, each of which makes one panel with `depth`."""
-    count = -(-len(whole) // max(_PANEL_ELEMENTS // depth, _NARROWEST_PANEL))
+    elements = _PANEL_ELEMENTS * (4 if dtype == torch.int8 else 1)
+    count = -(-len(whole) // max(elements // depth, _NARROWEST_PANEL))
     size = -(-len(whole) // (32 * count)) * 32
     return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
+def _by_matrix(scales: torch.Tensor | None, stack: Sequence[int], length: int) -> torch.Tensor:
+    """Outer scales as one contiguous row for each matrix of a stack."""
+    scales = torch.ones(1, 1, dtype=torch.float32, device="cpu") if scales is None else scales
+    return scales.flatten(-2).expand(*stack, length).reshape(math.prod(stack), length).contiguous()
+
+
 class _Product:
-    def __init__(self, a: Operand, b: Operand, dtype: torch.dtype, has_bias: bool = False) -> None:
-        self._a, self._b, self._columns = Panels("a", a), Panels("b", b), range(b.shape[-1])
+    def __init__(
+        self, a: Operand, b: Operand, dtype: torch.dtype, has_bias: bool = False, group_count: int = 0
+    ) -> None:
+        """`group_count` is that of a weight gradient."""
+        self._by_group = by_group = group_count > 0
+        self._dtype, self._largest_term, self._scales = torch.float32, None, None
+        if factors.are_integers(a, b, by_group):
+            assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
+            self._largest_term = factors.largest_term(a, b)
+            fits = a.zero_point is None and b.zero_point is None and a.shape[-1] * self._largest_term < 2**31
+            self._dtype = torch.int8 if fits and gemm.has_int8_gemm() else torch.float32
         # A bfloat16 GEMM sums in float32 and rounds once, which is the whole job only for a bfloat16 result.
-        narrow = dtype == torch.bfloat16 and not has_bias and self._a.fits_bfloat16 and self._b.fits_bfloat16
-        self._dtype = torch.bfloat16 if narrow and has_bfloat16_gemm() else torch.float32
+        elif dtype == torch.bfloat16 and not has_bias and gemm.has_bfloat16_gemm():
+            self._dtype = torch.bfloat16 if factors.fit_bfloat16(a, b, by_group) else torch.float32
+        if self._largest_term or self._dtype == torch.bfloat16:
+            a, b, rows, columns = factors.factored(a, b, by_group)
+            if rows is not None or columns is not None:
+                left, right = ([group_count] if by_group else x.shape[:-2] for x in (a, b))
+                self._scales = _by_matrix(rows, left, a.shape[-2]), _by_matrix(columns, right, b.shape[-1])
+        self._a, self._b = Panels("a", a, self._dtype), Panels("b", b, self._dtype)
+        self._columns = range(b.shape[-1])
 
     def fill(
         self, out: torch.Tensor, i: int, j: int, rows: range, inner: range, bias: torch.Tensor | None = None
     ) -> None:
-        """`out = a[i][rows, inner] @ b[j][inner, :] + bias`"""
+        """`out = a[i][rows, inner] @ b[j][inner, :] + bias`. In a weight gradient both are the group."""
         if not (rows and inner and self._columns):
             out.zero_() if bias is None else out.copy_(bias)
             return
-        column_pieces = list(_pieces(self._columns, len(inner)))
+        of_a, of_b = (0, 0) if self._by_group else (i, j)
+        column_pieces = list(_pieces(self._columns, len(inner), self._dtype))
         right = None
-        for down in _pieces(rows, len(inner)):
-            left = self._a.take(i, down, inner, self._dtype)
+        for down in _pieces(rows, len(inner), self._dtype):
+            left = self._a.take(of_a, down, inner, self._dtype)
             for across in column_pieces:
                 if right is None or len(column_pieces) > 1:
-                    right = self._b.take(j, inner, across, left.dtype)
+                    right = self._b.take(of_b, inner, across, left.dtype)
                 if left.dtype != right.dtype:
                     left, right = (
                         self._a.converted(left, torch.float32),
@@ -63,28 +81,27 @@ class _Product:
                     slice(down.start - rows.start, down.stop - rows.start),
                     slice(across.start, across.stop),
                 )
-                _multiply(out[window], left, right, None if bias is None else bias[window])
-
-
-def _multiply(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> None:
-    direct = out.dtype == left.dtype and (out.dtype == torch.float32 or out.is_contiguous())
-    result = out if direct else memory.scratch("out", out.shape[0], out.shape[1], left.dtype)
-    if not direct and left.dtype == torch.bfloat16:  # oneDNN wants a contiguous result
-        result = result.as_strided(out.shape, (out.shape[1], 1))
-    torch.mm(left, right, out=result)
-    if bias is not None:
-        result.add_(bias)
-    if not direct:
-        out.copy_(result)
+                scales = self._scales and (
+                    self._scales[0][i, down.start : down.stop],
+                    self._scales[1][j, window[1]],
+                )
+                gemm.multiply(
+                    out[window],
+                    left,
+                    right,
+                    scales,
+                    None if bias is None else bias[window],
+                    self._largest_term,
+                )
 
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
     spans = list(itertools.starmap(range, itertools.pairwise([0, *groups.ends.tolist()])))
-    product, (height, depth) = _Product(a, b, dtype), a.shape
+    product, (height, depth) = _Product(a, b, dtype, group_count=len(spans) if b.ndim == 2 else 0), a.shape
     if b.ndim == 2:
         out = memory.empty((len(spans), height, b.shape[-1]), dtype)
         for group, span in enumerate(spans):
-            product.fill(out[group], 0, 0, range(height), span)
+            product.fill(out[group], group, group, range(height), span)
         return out
     out = memory.empty((height, b.shape[-1]), dtype)
     for group, span in enumerate(spans):
@@ -115,6 +132,9 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
     result = memory.empty((*of_a.shape, height, width), dtype)
     if result.numel() == 0:
         return result
+    size = max(height * depth, depth * width, height * width)
+    if factors.are_integers(a, b) and (depth == 0 or (size <= _SMALL_MATRIX and of_a.numel() > 1)):
+        return reference.matmul(a, b, bias, dtype)
     if math.prod(b.shape[:-2]) == 1 and (rows := as_one_matrix(a)) is not None:
         out = result.view(-1, width)
         bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)
@@ -122,7 +142,6 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
         return result
     out, of_a, of_b = result.view(-1, height, width), of_a.flatten(), of_b.flatten()
     bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)
-    size = max(height * depth, depth * width, height * width)
     if size <= _SMALL_MATRIX:  # a Python step for each would cost more than its product
         for start in range(0, len(out), step := _PANEL_ELEMENTS // size):
             some = slice(start, start + step)

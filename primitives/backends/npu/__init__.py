@@ -5,21 +5,36 @@ from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Encoding
+from mxarray.core.encoding import Encoding, Job
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.primitives import factors
 from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.npu import (
-    batches,
     calls,
     chips,
+    float8_products,
     float_products,
+    int4_block_products,
+    integer_products,
     mx_products,
     mx_quantize,
+    scaled_quantize,
     tiles,
 )
+
+
+def _family(a: Operand, b: Operand, by_group: bool) -> Any:
+    """The module with `refusal`, `matmul` and `grouped_matmul` for this kind of operands, or None."""
+    if not (isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)):
+        return float_products
+    if a.format.is_mx and b.format.is_mx:
+        return mx_products
+    if factors.are_integers(a, b, by_group):
+        return integer_products
+    return next((family for family in (float8_products, int4_block_products) if family.takes(a, b)), None)
 
 
 class Npu(Backend):
@@ -37,22 +52,31 @@ class Npu(Backend):
 
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if primitive == "quantize":
-            reasons = (
-                mx_quantize.refusal(self.capabilities, operands[0].dtype, e) for e in params["encodings"]
-            )
+            reasons = (self._quantizer_refusal(operands[0], encoding) for encoding in params["encodings"])
             return next(filter(None, reasons), None)
         if primitive == "dequantize":
             return "the npu backend has no decoding kernel"
-        a, b = operands[:2]
-        if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-            return mx_products.refusal(self.capabilities, a, b)
-        return self.capabilities.lacks("a product", chips=("950", "A2", "A3"))
+        a, b, third = operands[:3]
+        grouped = primitive == "grouped_matmul"
+        call = calls.Call(a, b, None if grouped else third, params.get("dtype", torch.int8), grouped)
+        if (family := _family(a, b, call.by_group)) is None:
+            return f"the Ascend has no product of {a.format} and {b.format}"
+        reason: str | None = family.refusal(self.capabilities, call)
+        return reason
+
+    def _quantizer_refusal(self, x: torch.Tensor, encoding: Encoding) -> str | None:
+        if encoding.format.is_mx:
+            return mx_quantize.refusal(self.capabilities, x.dtype, encoding)
+        return scaled_quantize.refusal(self.capabilities, encoding)
 
     def scale_layout(self, format: Format) -> str:
-        return "paired"
+        return "paired" if format.is_mx else "plain"
 
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
-        return w if mx_products.refusal(self.capabilities, w, w) else mx_products.as_weight(w, partner)
+        native = w.format.is_mx and not mx_products.refusal(
+            self.capabilities, calls.Call(w, w, None, w.dtype, False)
+        )
+        return mx_products.as_weight(w, partner) if native else w
 
     def has_tiles(self, q: QuantizedTensor, layout: Layout) -> bool:
         return tiles.available(self.capabilities, q, layout)
@@ -63,23 +87,28 @@ class Npu(Backend):
     def from_device_tiles(self, q: QuantizedTensor) -> torch.Tensor:
         return tiles.from_tiles(q)
 
-    def quantize(
-        self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
-    ) -> list[QuantizedTensor]:
-        return mx_quantize.quantize(self.capabilities, x, groups, encodings)
+    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+        encodings = [encoding for encoding, _ in jobs if encoding.format.is_mx]
+        fused = iter(mx_quantize.quantize(self.capabilities, x, groups, encodings) if encodings else ())
+        return [
+            next(fused)
+            if job[0].format.is_mx
+            else scaled_quantize.quantize(self.capabilities, x, groups, *job)
+            for job in jobs
+        ]
 
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-            return batches.over_batch(mx_products.matmul, a, b, bias, dtype)
-        return float_products.matmul(a, b, bias, dtype)
+        result: torch.Tensor = _family(a, b, False).matmul(a, b, bias, dtype)
+        return result
+
+    def requantized_matmul(
+        self, a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, zero_point: torch.Tensor
+    ) -> torch.Tensor:
+        return integer_products.requantized_matmul(a, b, bias, zero_point)
 
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
-        if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-            a, b = mx_products.paired(a), mx_products.paired(b) if b.ndim == 2 else b
-            return calls.over_groups(mx_products.grouped_matmul, a, b, groups, dtype)
-        return calls.over_groups(
-            float_products.grouped_matmul, *float_products.decoded(a, b, dtype), groups, dtype
-        )
+        result: torch.Tensor = _family(a, b, b.ndim == 2).grouped_matmul(a, b, groups, dtype)
+        return result
 
 
 BACKEND = Npu()

@@ -1,17 +1,33 @@
 """`npu_grouped_matmul` with the library's contract: any number of groups, and zeros past the last."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxarray.core import blocking
 from mxarray.core.groups import Groups, wrap_ends
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, map_parts
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu.chips import vendor
 
 MAX_GROUPS = 1024
+
+
+class Call(NamedTuple):
+    """A product, as far as its shapes and types go."""
+
+    a: Any
+    b: Any
+    bias: torch.Tensor | None
+    dtype: torch.dtype
+    grouped: bool
+
+    @property
+    def by_group(self) -> bool:
+        """Whether it is a weight gradient."""
+        return self.grouped and bool(self.b.ndim == 2)
+
 
 Product = Callable[[Any, Any, torch.Tensor, torch.dtype], torch.Tensor]
 """`(a, b, ends, dtype)` for up to `MAX_GROUPS` groups and no empty axis. Rows past the last are arbitrary."""
@@ -43,7 +59,7 @@ def _some_groups(operand: Operand, ends: torch.Tensor, first: int) -> Operand:
         return _some_groups(operand.mT, ends, first).mT
     if operand.ndim == 3:
         return map_parts(lambda part: part[first : first + len(ends)], operand)
-    if operand.groups is None or operand.axis != -2:
+    if operand.groups is None or geometry(operand).split is None:
         return operand
     kept = len(operand.scales) - len(operand.groups) + len(ends)
     return evolve(operand, scales=operand.scales[first : first + kept], groups=wrap_ends(ends))

@@ -17,6 +17,7 @@ _FEATURES = {
     "grouped scale rules": ("npu_grouped_dynamic_mx_quant", "scale_alg"),
 }
 FEATURES = frozenset(_FEATURES)
+ALL = ("950", "A2", "A3")
 _CHIPS = {"Ascend950": "950", "Ascend910_95": "950", "Ascend910B": "A2", "Ascend910_93": "A3"}
 
 

@@ -7,6 +7,7 @@ import torch
 
 from mxarray.core import elements, packing
 from mxarray.core.elements import Element
+from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.primitives import layouts
 
@@ -28,8 +29,17 @@ DTYPES: dict[Element, Dtype] = {
     elements.e5m2: Dtype(291, torch.float8_e5m2),
     elements.e4m3: Dtype(292, torch.float8_e4m3fn),
     elements.e2m1: Dtype(296, torch.uint8),
+    elements.e1m2: Dtype(297, torch.uint8),
+    elements.hif8: Dtype(290, torch.uint8),
+    elements.int8: Dtype(258, torch.int8),
+    elements.int4: Dtype(285, torch.int32),  # eight to a word, in the order that they already have
 }
 FP8 = (elements.e4m3, elements.e5m2)
+FLOAT8 = (*FP8, elements.hif8)
+
+
+def tag(q: QuantizedTensor) -> int | None:
+    return DTYPES[q.format.element].tag
 
 
 def dense(x: torch.Tensor) -> torch.Tensor:
@@ -57,6 +67,14 @@ def e4m3_codes(element: Element) -> tuple[int, ...] | None:
 @functools.cache
 def _table(element: Element, device: torch.device) -> torch.Tensor:
     return torch.tensor(e4m3_codes(element), dtype=torch.uint8, device=device)
+
+
+def as_int8(q: QuantizedTensor) -> QuantizedTensor:
+    if q.format.element == elements.int8:
+        return q
+    narrow = packing.unpack(layouts.row_major(q).data, 4, stored(q).shape[-1])
+    format = q.format.replace(element=elements.int8)
+    return evolve(q, data=(narrow ^ 8) - 8, format=format, layout=ND, _padding=(0, 0))
 
 
 def widened(q: QuantizedTensor) -> QuantizedTensor:

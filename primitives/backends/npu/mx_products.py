@@ -8,21 +8,26 @@ import torch
 
 from mxarray.core import elements
 from mxarray.core.formats import Format
-from mxarray.core.layouts import NZ, Layout
+from mxarray.core.groups import Groups
+from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.primitives import layouts
-from mxarray.primitives.backends.npu import calls, dtypes
+from mxarray.primitives.backends.npu import batches, calls, dtypes, tiles
 from mxarray.primitives.backends.npu.chips import Capabilities, vendor
 from mxarray.primitives.reblock import refine
 
 _FP4_TILES = NZ.replace(c0=64)
 
 
-def refusal(capabilities: Capabilities, a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     if reason := capabilities.lacks("an MX product", "dtype tags", "4-bit NZ"):
         return reason
-    for format in (a.format, b.format):
-        if format.block % 32 or not (format.element in dtypes.FP8 or dtypes.e4m3_codes(format.grid)):
+    for format in (call.a.format, call.b.format):
+        if (
+            not format.run
+            or format.run % 32
+            or not (format.element in dtypes.FP8 or dtypes.e4m3_codes(format.grid))
+        ):
             return f"an MX product needs values that FP8 holds, in blocks of a multiple of 32, got {format}"
     return None
 
@@ -48,10 +53,6 @@ def _is_mxfp4(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     return a.format.element == b.format.element == elements.e2m1 and whole_bytes and min(shapes) > 2
 
 
-def _tiled_only_as(w: QuantizedTensor, layout: Layout | None) -> QuantizedTensor:
-    return w if w._device_tiles and w.layout == layout else layouts.row_major(w)
-
-
 def as_weight(w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
     if _is_w4a8(partner, w):
         return layouts.with_layout(paired(layouts.restored(w, transposed=True)), NZ)
@@ -60,16 +61,10 @@ def as_weight(w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
 
 def _as_mxfp8(a: QuantizedTensor, b: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
     a, b = dtypes.widened(a), dtypes.widened(b)
-    return a, _tiled_only_as(b, NZ if a.format.element == elements.e4m3 else None)
+    return a, tiles.only_as(b, NZ if a.format.element == elements.e4m3 else None)
 
 
-def _tags(a: QuantizedTensor, b: QuantizedTensor) -> list[int | None]:
-    return [dtypes.DTYPES[q.format.element].tag for q in (a, b)]
-
-
-def grouped_matmul(
-    a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
+def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     a = layouts.row_major(a)
     if b.ndim == 2:
         b = layouts.row_major(b)
@@ -79,10 +74,10 @@ def grouped_matmul(
     if w4a8:
         b = as_weight(b, a.format)
     elif b.ndim == 3 and _is_mxfp4(a, b):
-        b = _tiled_only_as(b, _FP4_TILES)
+        b = tiles.only_as(b, _FP4_TILES)
     else:
         a, b = _as_mxfp8(a, b)
-    a, b, (x_dtype, weight_dtype) = paired(a), paired(b), _tags(a, b)
+    a, b = paired(a), paired(b)
     scale = {"antiquant_scale": _scales(b)} if w4a8 else {"scale": _scales(b), "scale_dtype": dtypes.E8M0}
     return calls.grouped_matmul(
         dtypes.codes(a),
@@ -90,25 +85,25 @@ def grouped_matmul(
         ends,
         per_token_scale=_scales(a),
         per_token_scale_dtype=dtypes.E8M0,
-        x_dtype=x_dtype,
-        weight_dtype=weight_dtype,
+        x_dtype=dtypes.tag(a),
+        weight_dtype=dtypes.tag(b),
         output_dtype=dtype,
         **scale,
     )
 
 
-def matmul(
+def _product(
     a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     """`[M, K] x [K, N] + [N]`"""
     a = layouts.row_major(a)
     if dtype != torch.float32 and _is_w4a8(a.format, b) and (bias is None or bias.dtype == dtype):
-        a, b = layouts.restored(a, transposed=False), _tiled_only_as(layouts.restored(b, transposed=True), NZ)
+        a, b = layouts.restored(a, transposed=False), tiles.only_as(layouts.restored(b, transposed=True), NZ)
         bias = None if bias is None else bias[None]
     else:
         a, b = (a, layouts.row_major(b)) if _is_mxfp4(a, b) else _as_mxfp8(a, b)
         bias = None if bias is None else bias.float()
-    a, b, (x1_dtype, x2_dtype) = paired(a), paired(b), _tags(a, b)
+    a, b = paired(a), paired(b)
     result: torch.Tensor = vendor().npu_quant_matmul(
         dtypes.codes(a),
         dtypes.codes(b),
@@ -116,10 +111,22 @@ def matmul(
         pertoken_scale=_scales(a),
         bias=bias,
         output_dtype=dtype,
-        x1_dtype=x1_dtype,
-        x2_dtype=x2_dtype,
+        x1_dtype=dtypes.tag(a),
+        x2_dtype=dtypes.tag(b),
         pertoken_scale_dtype=dtypes.E8M0,
         scale_dtype=dtypes.E8M0,
         group_sizes=[1, 1, 32],
     )
     return result
+
+
+def matmul(
+    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    return batches.over_batch(_product, a, b, bias, dtype)
+
+
+def grouped_matmul(
+    a: QuantizedTensor, b: QuantizedTensor, groups: Groups, dtype: torch.dtype
+) -> torch.Tensor:
+    return calls.over_groups(_grouped, paired(a), paired(b) if b.ndim == 2 else b, groups, dtype)

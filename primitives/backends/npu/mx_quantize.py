@@ -14,18 +14,20 @@ from mxarray.primitives.backends.npu import dtypes
 from mxarray.primitives.backends.npu.chips import Capabilities, vendor
 
 _ROUND_MODES = {"nearest": "rint", "away": "round", "floor": "floor"}
-_ELEMENTS = (*dtypes.FP8, elements.e2m1)
+_ELEMENTS = (*dtypes.FP8, elements.e2m1, elements.e1m2)
 
 
 def _rule(encoding: Encoding, dtype: torch.dtype) -> dict[str, Any] | None:
     """The arguments that select the scale rule, if the device has it."""
     format = encoding.format
+    if encoding.target_max is not None:
+        return None
     if encoding.scale_rule == "floor":
         return {"scale_alg": 0}
     if encoding.scale_rule == "round_up" and format.element in dtypes.FP8:
         return {"scale_alg": 1}
     # This algorithm rounds the maximum to bfloat16 first.
-    if encoding.scale_rule == "round_up" and (format.element, format.block, dtype) == (
+    if encoding.scale_rule == "round_up" and (format.element, format.run, dtype) == (
         elements.e2m1,
         32,
         torch.bfloat16,
@@ -43,7 +45,7 @@ def refusal(capabilities: Capabilities, dtype: torch.dtype, encoding: Encoding) 
         return reason
     if format.element not in _ELEMENTS:
         return f"the Ascend has no MX quantizer for {format.element}"
-    if format.block % 32 or format.block > (32 if dtype == torch.float32 else 1024):
+    if not format.run or format.run % 32 or format.run > (32 if dtype == torch.float32 else 1024):
         return (
             f"the Ascend's MX blocks are multiples of 32 up to 1024, and 32 for float32, got {format.block}"
         )
@@ -69,12 +71,10 @@ def _value(
     """Wrap an operator's results, without the parts that only padded its input."""
     format, axis = encoding.format, encoding.axis
     width = packing.packed_length(x.shape[-1], format.element.storage_bits)
-    rows, columns, _ = scale_layouts.shape(scale_layouts.Geometry(x.shape, format, axis, groups), "paired")[
-        -3:
-    ]
+    rows, columns, _ = scale_layouts.shape(blocking.Geometry(x.shape, format, axis, groups), "paired")[-3:]
     data = data.view(torch.uint8)[..., : x.shape[-2], :width].contiguous()
     scales = scales.view(torch.uint8)[..., :rows, :columns, :].contiguous()
-    return assemble(data, scales, format, axis, x.shape[-1], x.dtype, groups, "paired")
+    return assemble(data, scales, format, axis, x, groups, "paired")
 
 
 def _padded(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
@@ -86,7 +86,7 @@ def _padded(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
 
 def _single(x: torch.Tensor, encoding: Encoding) -> Sequence[torch.Tensor]:
     parts: Sequence[torch.Tensor] = vendor().npu_dynamic_mx_quant(
-        _padded(x, encoding), axis=encoding.axis, block_size=encoding.format.block, **_options(x, encoding)
+        _padded(x, encoding), axis=encoding.axis, block_size=encoding.format.run, **_options(x, encoding)
     )
     return parts
 
@@ -102,7 +102,7 @@ def _grouped(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[to
 
 def _spread(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[torch.Tensor]:
     """Move each group to where its scales begin, so that the ungrouped operator restarts there."""
-    rows, pair = x.shape[-2], 2 * encoding.format.block
+    rows, pair = x.shape[-2], 2 * encoding.format.run
     length = blocking.scale_count(rows, pair, groups) * pair
     place = blocking.spread_index(rows, pair, groups)
     # Rows past the last group all go to one further row, which is then cleared.
@@ -116,12 +116,17 @@ def _one(
     capabilities: Capabilities, x: torch.Tensor, groups: Groups | None, encoding: Encoding
 ) -> QuantizedTensor:
     if x.numel() == 0:
-        geometry = scale_layouts.Geometry(x.shape, encoding.format, encoding.axis, groups)
+        geometry = blocking.Geometry(x.shape, encoding.format, encoding.axis, groups)
         shapes = x.shape, scale_layouts.shape(geometry, "paired")
         parts: Sequence[torch.Tensor] = [x.new_zeros(shape, dtype=torch.uint8) for shape in shapes]
     elif groups is None or encoding.axis == -1:
         parts = _single(x, encoding)
-    elif x.ndim == 2 and _has_fused_kernels(x, encoding) and "grouped scale rules" in capabilities.features:
+    elif (
+        x.ndim == 2
+        and encoding.format.element != elements.e1m2
+        and _has_fused_kernels(x, encoding)
+        and "grouped scale rules" in capabilities.features
+    ):
         parts = _grouped(x, groups, encoding)
     else:
         parts = _spread(x, groups, encoding)
@@ -130,7 +135,7 @@ def _one(
 
 def _has_fused_kernels(x: torch.Tensor, encoding: Encoding) -> bool:
     """Whether the grouped and dual-axis operators take this call."""
-    return x.dtype != torch.float32 and encoding.format.block == 32 and x.numel() > 0
+    return x.dtype != torch.float32 and encoding.format.run == 32 and x.numel() > 0
 
 
 def quantize(

@@ -1,12 +1,16 @@
 """The device's own NZ storage."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from mxarray.core import elements
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import dtypes
-from mxarray.primitives.backends.npu.chips import Capabilities, vendor
+from mxarray.primitives.backends.npu.chips import ALL, Capabilities, installed, vendor
 
 _ND, _NZ = 2, 29
 
@@ -14,11 +18,33 @@ _ND, _NZ = 2, 29
 def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) -> bool:
     """Whether some product takes such weights. Other tensors keep their tiles as ordinary bytes."""
     shape, element = q.shape, q.format.element
-    if len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape or capabilities.lacks("NZ", "4-bit NZ"):
+    if len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
         return False
-    if element == elements.e2m1:
+    if element == elements.int8 and not q.format.is_mx:
+        return layout.c0 == 32 and capabilities.chip in ALL
+    if capabilities.lacks("NZ", "4-bit NZ"):
+        return False
+    if element == elements.e2m1 and q.format.is_mx:
         return shape[-2] % 64 == shape[-1] % 64 == 0
-    return element == elements.e4m3 and layout.c0 == 32
+    return element in (elements.e4m3, elements.hif8) and layout.c0 == 32
+
+
+def only_as(w: QuantizedTensor, layout: Layout | None) -> QuantizedTensor:
+    """`w` as it is if the device holds it in `layout`, which a kernel takes. Otherwise row-major."""
+    return w if w._device_tiles and w.layout == layout else layouts.row_major(w)
+
+
+@contextlib.contextmanager
+def _internal_formats() -> Iterator[None]:
+    """Before the 950, a cast to NZ does nothing unless this switch is on. It has no public getter."""
+    if installed().chip == "950" or vendor()._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable":
+        yield
+        return
+    vendor().npu.config.allow_internal_format = True
+    try:
+        yield
+    finally:
+        vendor().npu.config.allow_internal_format = False
 
 
 def _cast(q: QuantizedTensor, data: torch.Tensor, layout: Layout, format: int) -> torch.Tensor:
@@ -32,6 +58,7 @@ def _cast(q: QuantizedTensor, data: torch.Tensor, layout: Layout, format: int) -
     return result.view(torch.uint8)
 
 
+@_internal_formats()
 def to_tiles(q: QuantizedTensor, layout: Layout) -> torch.Tensor:
     # The cast keeps its input's storage offset, and leaves a view of other sizes uncast.
     if q.data.storage_offset() == 0 and q.data.is_contiguous():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mxarray.core.encoding import Encoding
+from mxarray.core.encoding import Job
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
@@ -20,10 +20,8 @@ class Reference(Backend):
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
         return plain(w)
 
-    def quantize(
-        self, x: torch.Tensor, groups: Groups | None, encodings: Sequence[Encoding]
-    ) -> list[QuantizedTensor]:
-        return [scaling.quantize(x, groups, encoding) for encoding in encodings]
+    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+        return [scaling.quantize(x, groups, *job) for job in jobs]
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return scaling.dequantize(q, dtype)

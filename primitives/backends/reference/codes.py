@@ -24,10 +24,14 @@ def _tables(element: Element, device: torch.device) -> _Tables:
     code_of = {
         (abs(value), math.copysign(1, value)): code
         for code, value in enumerate(values[: 1 << element.bits])
-        if abs(value) <= element.max
+        if element.min <= value <= element.max
     }
-    magnitudes = sorted(size for size, sign in code_of if sign > 0)
-    codes = [code_of.get((size, sign), code_of[size, 1]) for sign in (1, -1) for size in magnitudes]
+    magnitudes = sorted({size for size, _ in code_of})
+    codes = [
+        code_of[(size, sign) if (size, sign) in code_of else (size, -sign)]
+        for sign in (1, -1)
+        for size in magnitudes
+    ]
     return _Tables(
         torch.tensor(values, dtype=torch.float32, device=device),
         torch.tensor(magnitudes, dtype=torch.float32, device=device),
@@ -38,13 +42,13 @@ def _tables(element: Element, device: torch.device) -> _Tables:
 def encode(scaled: torch.Tensor, element: Element, rounding: str) -> torch.Tensor:
     """The uint8 codes of float32 values that are not NaN. Overflow saturates."""
     _, magnitudes, codes = _tables(element, scaled.device)
-    size, negative = scaled.abs().clamp(max=element.max).contiguous(), scaled.signbit()
+    size, negative = scaled.clamp(element.min, element.max).abs().contiguous(), scaled.signbit()
     lower = (torch.bucketize(size, magnitudes, right=True) - 1).clamp(max=len(magnitudes) - 2)
     # Exact, because neighbours are a power of two apart.
     fraction = (size - magnitudes[lower]) / (magnitudes[lower + 1] - magnitudes[lower])
-    if rounding == "nearest":
+    if rounding == "nearest" and not element.ties_away:
         up = (fraction > 0.5) | ((fraction == 0.5) & (codes[lower] % 2 == 1))
-    elif rounding == "away":
+    elif rounding in ("nearest", "away"):
         up = fraction >= 0.5
     else:
         up = torch.where(negative, size > magnitudes[lower], fraction == 1)

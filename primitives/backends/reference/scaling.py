@@ -1,68 +1,67 @@
-"""Block scales, and quantizing and decoding with them."""
+"""Quantizing and decoding."""
 
-import functools
 import math
 
 import torch
 
-from mxarray.core import blocking, packing
-from mxarray.core.elements import Element
-from mxarray.core.encoding import Encoding
-from mxarray.core.formats import NAN_SCALE
+from mxarray.core import packing
+from mxarray.core.blocking import Geometry
+from mxarray.core.encoding import Encoding, Given
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor, assemble
-from mxarray.primitives.axes import zero_past_groups
-from mxarray.primitives.backends.reference import codes
+from mxarray.core.tensor import QuantizedTensor, assemble, geometry
+from mxarray.primitives.axes import smoothed, zero_past_groups
+from mxarray.primitives.backends.reference import codes, scales
 from mxarray.primitives.layouts import plain
 
 _TINY = torch.finfo(torch.float32).tiny
+_PARTS = {"size": torch.abs, "positive": torch.positive, "negative": torch.negative}
 
 
-@functools.cache
-def _powers(device: torch.device) -> torch.Tensor:
-    """The value of each E8M0 byte."""
-    values = [*(2.0 ** (byte - 127) for byte in range(NAN_SCALE)), math.nan]
-    return torch.tensor(values, dtype=torch.float32, device=device)
+def _block_maxima(values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """At least zero, and infinite for a block that holds NaN."""
+    values = torch.where(values.isnan(), math.inf, values)
+    for axis in geometry.spans:
+        shape, index = list(values.shape), geometry.index_along(axis, values.device)
+        shape[axis] = geometry.scale_shape[axis]
+        index = (index if axis == -1 else index[:, None]).expand(values.shape)
+        values = values.new_zeros(shape).scatter_reduce_(axis, index, values, "amax")
+    return values.abs()
 
 
-def _scale_bytes(amax: torch.Tensor, element: Element, rule: str) -> torch.Tensor:
-    fraction, exponent = torch.frexp(amax)  # amax = fraction * 2**exponent, with fraction from 0.5 to 1
-    if rule == "round_up":
-        exponent = exponent + (fraction > math.frexp(element.max)[0])
-    elif rule == "even":  # amax itself is first rounded to the element's precision
-        exponent = exponent + (fraction >= 1 - 2.0 ** -(element.precision + 2))
-    byte = (exponent - 1 - element.emax + 127).clamp(0, NAN_SCALE - 1)
-    byte = torch.where(amax == 0, 0, byte)
-    return torch.where(amax.isfinite(), byte, NAN_SCALE)
+def scaled(
+    x: torch.Tensor, groups: Groups | None, encoding: Encoding, given: Given
+) -> tuple[torch.Tensor, scales.Scaling]:
+    """The values in the element's units, not yet rounded, and how they were scaled."""
+    geometry = Geometry(x.shape, encoding.format, encoding.axis, groups)
+    values = zero_past_groups(smoothed(x, groups, given.smooth), groups).float()
+    extremes = {
+        name: _block_maxima(_PARTS[name](values), geometry) for name in scales.extremes_for(encoding, given)
+    }
+    scaling = scales.choose(extremes, encoding, given, geometry)
+    divisor = geometry.expand(scaling.divisor)
+    result = values / divisor
+    if scaling.zero_point is not None:
+        result = zero_past_groups(result + geometry.expand(scaling.zero_point), groups)
+    elif encoding.rounding == "floor":  # a negative value that underflowed must still round down
+        result = torch.where((result == 0) & (values < 0), -_TINY, result)
+    return torch.where(divisor.isnan(), 0, result), scaling
 
 
-def _scale_index(x: torch.Tensor, block: int, axis: int, groups: Groups | None) -> torch.Tensor:
-    return blocking.scale_index(x.shape[axis], block, groups if axis == -2 else None, x.device)
-
-
-def quantize(x: torch.Tensor, groups: Groups | None, encoding: Encoding) -> QuantizedTensor:
-    format, axis, element = encoding.format, encoding.axis, encoding.format.grid
-    values = zero_past_groups(x, groups).float()
-    index = _scale_index(values, format.block, axis, groups)
-    magnitude = torch.where(values.isnan(), math.inf, values.abs())
-    amax = values.new_zeros(blocking.scale_shape(x.shape, format, axis, groups))
-    amax.scatter_reduce_(axis, (index if axis == -1 else index[:, None]).expand(x.shape), magnitude, "amax")
-    scales = _scale_bytes(amax, element, encoding.scale_rule)
-
-    scale = _powers(x.device)[scales.long()].index_select(axis, index)
-    scaled = values / scale
-    # A negative value that underflows in the division must still round down to a non-zero code.
-    scaled = torch.where((scaled == 0) & (values < 0), -_TINY, scaled)
-    scaled = torch.where(scale.isnan(), 0, scaled)
-    data = packing.pack(codes.encode(scaled, element, encoding.rounding), element.storage_bits)
-    return assemble(data, scales.to(torch.uint8), format, axis, x.shape[-1], x.dtype, groups)
+def quantize(x: torch.Tensor, groups: Groups | None, encoding: Encoding, given: Given) -> QuantizedTensor:
+    values, scaling = scaled(x, groups, encoding, given)
+    element = encoding.format.grid
+    data = packing.pack(codes.encode(values, element, encoding.rounding), element.storage_bits)
+    return assemble(
+        data, scaling.scales, encoding.format, encoding.axis, x, groups, zero_point=scaling.zero_point
+    )
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     q, element = plain(q), q.format.grid
     elements = codes.decode(packing.unpack(q.data, element.storage_bits, q.shape[-1]), element)
-    index = _scale_index(elements, q.format.block, q.axis, q.groups)
-    values = elements * _powers(q.device)[q.scales.long()].index_select(q.axis, index)
+    if q.zero_point is not None:
+        elements = elements - geometry(q).expand(q.zero_point)
+    values = elements * geometry(q).expand(scales.decode(q.scales, q.format))
     limit = torch.finfo(dtype).max
     values = torch.where(elements.isinf(), values, values.clamp(-limit, limit))
     return zero_past_groups(values, q.groups).to(dtype).contiguous()

@@ -6,6 +6,7 @@ import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +82,12 @@ def _cached_object(text: str) -> bytes:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)
     return code
+
+
+@functools.cache
+def kernel(source: Callable[..., str], *parameters: Any) -> int:
+    """The address of the kernel that `source(*parameters)` generates."""
+    return load(source(*parameters))
 
 
 @functools.cache

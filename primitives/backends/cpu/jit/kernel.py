@@ -1,6 +1,7 @@
 """Control flow and memory access for generating one kernel."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -52,6 +53,7 @@ class Kernel:
         self._stack = ir.IRBuilder(function.append_basic_block())
         self._body = function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
+        self._positions = itertools.count()
         self.address, self.task = (Value(self.builder, argument) for argument in function.args)
 
     def finish(self) -> str:
@@ -59,10 +61,35 @@ class Kernel:
         self.builder.ret_void()
         return str(self.module)
 
+    def argument(self) -> Value:
+        """The next of the host's arguments."""
+        return self.load(self.address + 8 * next(self._positions), I64)
+
     def arguments(self, names: type[A]) -> A:
-        """The arguments that the host passes as the named tuple `names`."""
-        values: list[Any] = [self.load(self.address + 8 * i, I64) for i in range(len(names.__annotations__))]
+        """The next arguments, which the host passes as the named tuple `names`."""
+        values: list[Any] = [self.argument() for _ in names.__annotations__]
         return names(*values)
+
+    def iota(self, lanes: int) -> Value:
+        return self.vector(I32, range(lanes))
+
+    def vector(self, scalar: Type, numbers: Iterable[float]) -> Value:
+        items = [ir.Constant(scalar, number) for number in numbers]
+        return Value(self.builder, ir.Constant(ir.VectorType(scalar, len(items)), items))
+
+    def lookup(self, scalar: Type, table: Sequence[float], indices: Value) -> Value:
+        """`table[indices]`, lane by lane through the stack, which beats a gather on most CPUs."""
+        content = ir.Constant(ir.ArrayType(scalar, len(table)), [ir.Constant(scalar, item) for item in table])
+        array = ir.GlobalVariable(self.module, content.type, self.module.get_unique_name("table"))
+        array.initializer, array.global_constant, array.linkage = content, True, "private"
+        base, lanes = Value(self.builder, self.builder.ptrtoint(array, I64)), indices.lanes or 1
+        step, size = width_of(indices.scalar) // 8, width_of(scalar) // 8
+        positions, results = self.buffer(lanes * step), self.buffer(lanes * size)
+        self.store(positions, indices)
+        for lane in range(lanes):
+            position = self.load(positions + lane * step, indices.scalar).to(I64)
+            self.store(results + lane * size, self.load(base + position * size, scalar))
+        return self.load(results, scalar, lanes)
 
     def constant(self, scalar: Type, number: Number, lanes: int | None = None) -> Value:
         return number if isinstance(number, Value) else constant(self.builder, scalar, number, lanes)

@@ -74,6 +74,9 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
 
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
     def __bool__(self) -> bool:
         raise TypeError("A kernel's value is not known while it is generated. Use `where` or `Kernel.when`.")
 

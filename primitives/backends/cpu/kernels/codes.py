@@ -1,8 +1,11 @@
 """Vector code that rounds to, decodes and packs an element type."""
 
-from mxarray.core.elements import Element, Integer, Minifloat
+import math
+
+from mxarray.core.elements import Element, HiFloat8, Integer, Minifloat
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
+from mxarray.primitives.backends.cpu.kernels import hifloat8
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
 
 
@@ -19,37 +22,51 @@ def _binades(k: Kernel, size: Value, element: Element) -> tuple[Value, Value, in
     return exponent, k.constant(I32, 0, size.lanes), element.precision
 
 
-def encode(k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str) -> Value:
-    """The codes, one a byte, of scaled float32 magnitudes. `nonzero` holds where the input was not zero."""
-    size = size.min(element.max)
+def _goes_up(fraction: Value, negative: Value, vanished: Value, rounding: str) -> Value:
+    """Whether a magnitude takes the code above. It has `vanished` if scaling flushed it to zero."""
+    if rounding == "away":
+        return fraction >= 0.5
+    return negative & ((fraction > 0) | vanished)
+
+
+def _magnitude_codes(
+    k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str
+) -> Value:
+    if isinstance(element, HiFloat8):
+        if rounding in ("nearest", "away"):
+            return hifloat8.nearest(size)
+        code, above, fraction = hifloat8.neighbours(size.min(element.max))
+        return _goes_up(fraction, negative, size.equals(0) & nonzero, rounding).where(above, code)
+    size = size.min(-element.min)
     exponent, first, mantissa = _binades(k, size, element)
     if rounding == "nearest":
         # The sum's last place is one step, so the addition rounds, and its low bits are the code.
-        code = (size + (exponent + (23 - mantissa << 23) + first).view(F32)).view(I32)
-    else:
-        steps = size * ((254 + mantissa << 23) - exponent).view(F32)
-        whole = steps.to(I32)
-        fraction = steps - whole.to(F32)
-        if rounding == "away":
-            up = fraction >= 0.5
-        else:
-            up = negative & ((fraction > 0) | (steps.equals(0) & nonzero))
-        code = first + whole + up.to(I32)
-    code = code.to(I8)
+        return (size + (exponent + (23 - mantissa << 23) + first).view(F32)).view(I32).to(I8)
+    steps = size * ((254 + mantissa << 23) - exponent).view(F32)
+    whole = steps.to(I32)
+    up = _goes_up(steps - whole.to(F32), negative, steps.equals(0) & nonzero, rounding)
+    return (first + whole + up.to(I32)).to(I8)
+
+
+def encode(k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str) -> Value:
+    """The codes, one a byte, of scaled float32 magnitudes. `nonzero` holds where the input was not zero."""
+    code = _magnitude_codes(k, size, negative, nonzero, element, rounding)
+    if element.min < -element.max:  # only a negative value may take the last step
+        code = (~negative & code.equals(int(-element.min))).where(int(element.max), code)
     if isinstance(element, Integer):
         return negative.where(0 - code, code) & (1 << element.bits) - 1
-    if isinstance(element, Minifloat) and element.specials == "fnuz":
+    if math.isnan(element.value(1 << element.bits - 1)):  # there is no negative zero
         negative = negative & code.differs(0)
     return negative.where(code | 1 << element.bits - 1, code)
 
 
-def decode(codes: Value, element: Element) -> Value:
+def decode(k: Kernel, codes: Value, element: Element) -> Value:
     """The float32 values of codes that are held in 16-bit lanes."""
     if isinstance(element, Integer):
         half = 1 << element.bits - 1
         return (((codes & 2 * half - 1) ^ half) - half).to(F32) * 2.0**-element.fraction_bits
     if not isinstance(element, Minifloat):
-        raise NotImplementedError(element)
+        return hifloat8.decode(k, codes)
     # Lay the fields into a wider float, subnormals included, and correct the bias. Half precision is the
     # first choice: converting its subnormals is fast, while multiplying float32's is not.
     sign_bit, mantissa = element.bits - 1, element.mantissa_bits

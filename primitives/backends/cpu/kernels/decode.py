@@ -7,9 +7,9 @@ import torch
 
 from mxarray.core.formats import Format
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import I1, I8, I32, I64, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, e8m0, floats
-from mxarray.primitives.backends.cpu.kernels.quantize import lanes_for
+from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
 _SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
@@ -23,10 +23,8 @@ class Arguments(NamedTuple):
     tile_column_bytes: Any
     """The distance between neighbouring tiles of a row. Only NZ data has them."""
     row_bytes: Any
-    scale_rows: Any
-    scale_columns: Any
-    scale_index: Any
-    """The int64 scale row of each row, or 0 where blocks do not restart at groups."""
+    zero_points: Any
+    first_matrix: Any
     live_rows: Any
     """Rows from here on decode to zero."""
     top: Any
@@ -42,11 +40,13 @@ class Arguments(NamedTuple):
     """A watching kernel sets this byte if a value is unsafe in a bfloat16 GEMM."""
 
 
-def source(format: Format, axis: int, c0: int | None, dtype: torch.dtype, watch: bool) -> str:
+def source(
+    format: Format, spans: Spans, c0: int | None, has_zero_point: bool, dtype: torch.dtype, watch: bool
+) -> str:
     k = Kernel()
-    a = k.arguments(Arguments)
-    element, lanes, size = format.grid, lanes_for(format.block, axis), dtype.itemsize
-    limit = torch.finfo(dtype).max
+    reader, a = ScaleReader(k, spans), k.arguments(Arguments)
+    element, lanes, size = format.grid, spans.lanes, dtype.itemsize
+    limit = torch.finfo(dtype).max if dtype.is_floating_point else 128
     has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
     matrix, top = k.task // a.band_count, a.top + k.task % a.band_count * a.band
     unsafe = k.variable(k.constant(I1, 0, lanes))
@@ -56,24 +56,23 @@ def source(format: Format, axis: int, c0: int | None, dtype: torch.dtype, watch:
         with k.when(row >= a.live_rows):
             k.clear(out, (a.right - a.left) * size)
         with k.when(row < a.live_rows):
-            scale_row = k.variable(row if axis == -1 else row // format.block)
-            with k.when(a.scale_index.differs(0)):
-                scale_row.value = k.load(a.scale_index + row * 8, I64)
-            scales = a.scales + (matrix * a.scale_rows + scale_row.value) * a.scale_columns
-            data = a.data + matrix * a.matrix_bytes + row * a.row_bytes
+            start = reader.start(a.first_matrix + matrix, row)
+            data = a.data + (a.first_matrix + matrix) * a.matrix_bytes + row * a.row_bytes
 
             def body(column: Value, count: Value | None) -> None:
-                if axis == -1:
-                    byte = k.load(scales + column // format.block, I8)
-                else:
-                    byte = k.load(scales + column, I8, lanes, count)
                 run, offset = (
                     (data, column) if c0 is None else (data + column // c0 * a.tile_column_bytes, column % c0)
                 )
                 elements = codes.decode(
-                    codes.load_codes(k, run, offset, element.storage_bits, lanes, count), element
+                    k, codes.load_codes(k, run, offset, element.storage_bits, lanes, count), element
                 )
-                exact = elements * e8m0.value(byte.to(I32))
+                if has_zero_point:
+                    elements -= reader.load(a.zero_points, I8, start, column, count).to(F32)
+                if format.is_mx:
+                    exact = elements * e8m0.value(reader.load(a.scales, I8, start, column, count).to(I32))
+                else:  # a NaN's payload could carry into its sign when it is rounded
+                    scale = reader.load(a.scales, F32, start, column, count)
+                    exact = elements * scale.equals(scale).where(scale, math.nan)
                 values = exact.min(limit).max(-limit)
                 if has_infinity:
                     values = elements.abs().equals(math.inf).where(exact, values)

@@ -3,7 +3,7 @@
 import torch
 
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I16, I32, Type, Value
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Type, Value
 
 INFINITY_BITS = 0x7F800000
 
@@ -32,6 +32,8 @@ def widen(bits: Value, dtype: torch.dtype) -> Value:
 
 def narrow(values: Value, dtype: torch.dtype) -> Value:
     """Round float32 to nearest, ties to even."""
+    if dtype == torch.int8:
+        return values.to(I32).to(I8)
     if dtype == torch.float16:
         return values.to(F16).view(I16)
     bits = values.view(I32)

@@ -1,0 +1,66 @@
+"""Runs kernels over the tiles of a float tensor, several on each tile while it is in cache."""
+
+import array
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from mxarray.core.blocking import Geometry
+from mxarray.primitives.backends.cpu.jit import launch
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, Spans, Tiling
+
+_TASK_BYTES = 128 << 10
+
+
+class Step(NamedTuple):
+    height: int | None
+    """The rows that a band must have, if the kernel cares."""
+    unit: int
+    """What a strip must be a multiple of."""
+    bind: Callable[[Tiling, int], launch.Step]
+    """Takes the tiling and the height of its bands."""
+
+
+def spans_of(geometry: Geometry) -> Spans:
+    return Spans(geometry.spans.get(-2, 1), geometry.spans.get(-1, 1))
+
+
+def _bands(rows: int, height: int, ends: list[int] | None) -> "array.array[int]":
+    """The first and end row of each block of `height` rows. A scale row that no group uses has none."""
+    count = -(-rows // height) if ends is None else rows // height + len(ends)
+    bands = array.array("q", bytes(16 * count))
+    for group, (start, end) in enumerate(itertools.pairwise([0, *(ends or [rows])])):
+        first, edges = 2 * (start // height + group), array.array("q", [*range(start, end, height), end])
+        last = first + 2 * (len(edges) - 1)
+        bands[first:last:2], bands[first + 1 : last : 2] = edges[:-1], edges[1:]
+    return bands
+
+
+def _one_pass(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step], height: int | None) -> None:
+    rows, columns = x.shape[-2:]
+    height = height or max(1, _TASK_BYTES // (columns * x.itemsize))
+    narrowest = 1024 if height <= 64 else PIECE  # a tall tile leaves the cache anyway, so read long rows
+    unit = math.lcm(LANES, *[step.unit for step in steps])
+    strip = min(max(_TASK_BYTES // (min(height, rows or 1) * x.itemsize), narrowest), columns)
+    strip = min(-(-strip // unit) * unit, columns)
+    bands = _bands(rows, height, ends)
+    tiling = Tiling(rows, columns, bands.buffer_info()[0], len(bands) // 2, strip, -(-columns // strip))
+    tasks = math.prod(x.shape[:-2]) * tiling.band_count * tiling.strip_count
+    launch.launch([step.bind(tiling, height) for step in steps], tasks, x.numel())
+
+
+def run(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step]) -> None:
+    """Run the steps in order. Neighbours that agree on the bands share one pass over memory."""
+    together: list[Step] = []
+    height = None
+    for step in steps:
+        if height and step.height not in (None, height):
+            _one_pass(x, ends, together, height)
+            together = []
+        together.append(step)
+        height = step.height or height
+    if together:
+        _one_pass(x, ends, together, height)
