@@ -16,6 +16,8 @@ from mxarray.core.formats import (
     mxfp8,
     mxfp8_e5m2,
     mxint8,
+    nvfp4,
+    nvfp4_2d,
     per_axis,
     per_block,
     per_tensor,
@@ -30,11 +32,14 @@ from mxarray.projection import project
 from mxarray.recipe import Dot, Recipe
 from mxarray.transforms import indexing as _indexing
 from mxarray.transforms import parts as _parts
+from mxarray.transforms.clipping import clipped
 from mxarray.transforms.custom_vjp import custom_vjp
+from mxarray.transforms.eden import Eden
 from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
 from mxarray.transforms.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.products import grouped_matmul, matmul
 from mxarray.transforms.quantization import Quantizer, dequantize, quantize, quantize_many
+from mxarray.transforms.rotation import Hadamard
 from mxarray.transforms.truncation import truncate_scales
 
 __version__ = "0.1.0"
@@ -44,15 +49,18 @@ __all__ = [
     "NZ",
     "CapabilityError",
     "Dot",
+    "Eden",
     "FallbackWarning",
     "Format",
     "Groups",
+    "Hadamard",
     "Minifloat",
     "PreparedWeight",
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
     "backend",
+    "clipped",
     "custom_vjp",
     "dequantize",
     "e1m2",
@@ -75,6 +83,8 @@ __all__ = [
     "mxfp8",
     "mxfp8_e5m2",
     "mxint8",
+    "nvfp4",
+    "nvfp4_2d",
     "per_axis",
     "per_block",
     "per_tensor",

@@ -8,13 +8,14 @@ import torch
 
 from mxarray import recipes
 from mxarray.core.errors import check_float_tensor, describe
-from mxarray.core.keys import check_key, split
+from mxarray.core.keys import check_key
 from mxarray.core.record import from_key
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
+from mxarray.operands import split_keys, weight_copies
 from mxarray.primitives.backends import selection
 from mxarray.recipe import Dot, Recipe
-from mxarray.transforms.quantization import Quantizer, quantize_many
+from mxarray.transforms.quantization import Quantizer
 from mxarray.transforms.tracing import traceable
 
 
@@ -27,8 +28,13 @@ class PreparedWeight:
     dgrad: Operand
     """Blocked along N."""
     recipe: Recipe
+    rotation_keys: dict[str, torch.Tensor]
+    """For each product whose rotation has keyed signs, the key that the weight was turned with."""
 
-    def __init__(self, forward: Operand, dgrad: Operand, recipe: Recipe) -> None:
+    def __init__(
+        self, forward: Operand, dgrad: Operand, recipe: Recipe, rotation_keys: dict[str, torch.Tensor]
+    ) -> None:
+        object.__setattr__(self, "rotation_keys", rotation_keys)
         object.__setattr__(self, "forward", forward)
         object.__setattr__(self, "dgrad", dgrad)
         object.__setattr__(self, "recipe", recipe)
@@ -51,7 +57,8 @@ class PreparedWeight:
 
     def to(self, device: torch.device | str) -> "PreparedWeight":
         """The same weight, laid out for another device."""
-        return _laid_out(self.forward.to(device), self.dgrad.to(device), self.recipe)
+        keys = {name: key.to(device) for name, key in self.rotation_keys.items()}
+        return _laid_out(self.forward.to(device), self.dgrad.to(device), self.recipe, keys)
 
 
 def _as_weight(w: Operand, dot: Dot) -> Operand:
@@ -60,17 +67,21 @@ def _as_weight(w: Operand, dot: Dot) -> Operand:
     return selection.owner(w.device).as_weight(w, dot.lhs.format if isinstance(dot.lhs, Quantizer) else None)
 
 
-def _laid_out(forward: Operand, dgrad: Operand, recipe: Recipe) -> PreparedWeight:
-    return PreparedWeight(_as_weight(forward, recipe.forward), _as_weight(dgrad.mT, recipe.dgrad).mT, recipe)
+def _laid_out(
+    forward: Operand, dgrad: Operand, recipe: Recipe, keys: dict[str, torch.Tensor]
+) -> PreparedWeight:
+    return PreparedWeight(
+        _as_weight(forward, recipe.forward), _as_weight(dgrad.mT, recipe.dgrad).mT, recipe, keys
+    )
 
 
 def _flatten(w: PreparedWeight) -> tuple[list[Any], Any]:
-    return [w.forward, w.dgrad], specialized(w.recipe._key)
+    return [w.forward, w.dgrad, w.rotation_keys], specialized(w.recipe._key)
 
 
 def _unflatten(copies: Iterable[Any], recipe: Any) -> PreparedWeight:
-    forward, dgrad = copies
-    return PreparedWeight(forward, dgrad, from_key(recipe))
+    forward, dgrad, keys = copies
+    return PreparedWeight(forward, dgrad, from_key(recipe), keys)
 
 
 register_node(PreparedWeight, _flatten, _unflatten)
@@ -92,13 +103,11 @@ def prepare(
     check_recipe("prepare", recipe, key)
     if w.ndim not in (2, 3):
         raise ValueError(f"prepare: w must be [K, N] or [G, K, N], got shape {tuple(w.shape)}.")
-    keys = [None] * 6 if key is None else split(key, 6)
-    quantizers = recipe.forward.rhs, recipe.dgrad.rhs
-    built_in = all(isinstance(quantizer, Quantizer) for quantizer in quantizers)
+    built_in = all(isinstance(dot.rhs, Quantizer) for dot in (recipe.forward, recipe.dgrad))
     # None, or a user's function, may hand back the weight's own memory, which can change later.
-    w = w.detach() if built_in else w.detach().clone()
-    flipped = built_in and w.stride(-2) < w.stride(-1)
-    k_axis, n_axis = (-1, -2) if flipped else (-2, -1)
-    requests = [(quantizers[0], k_axis, keys[1]), (quantizers[1], n_axis, keys[3])]
-    forward, dgrad = quantize_many(w.mT if flipped else w, requests)
-    return _laid_out(forward.mT, dgrad.mT, recipe) if flipped else _laid_out(forward, dgrad, recipe)
+    keys, w = split_keys(key), w.detach() if built_in else w.detach().clone()
+    forward, dgrad, _ = weight_copies(w, recipe, keys, True, False)
+    rotations = {name: getattr(recipe, name).rotation for name in ("forward", "dgrad")}
+    return _laid_out(
+        forward, dgrad, recipe, {name: keys[name][2] for name, r in rotations.items() if r and r.needs_key}
+    )

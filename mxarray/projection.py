@@ -7,11 +7,18 @@ import torch
 from mxarray import projection_rule, recipes
 from mxarray.core.errors import check_float_tensor
 from mxarray.core.groups import Groups
+from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.validation import check_same_device, groups_for
 from mxarray.prepared import PreparedWeight, check_recipe
 from mxarray.recipe import Recipe
+from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.tracing import traceable
+
+
+def _weight_settings(recipe: Recipe) -> tuple[object, ...]:
+    forward, dgrad = recipe.forward, recipe.dgrad
+    return forward.rhs, dgrad.rhs, forward.rotation, dgrad.rotation, recipe.requantize, recipe.follows_forward
 
 
 def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: torch.Tensor | None) -> Recipe:
@@ -19,7 +26,7 @@ def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: to
         recipe = w.recipe if isinstance(w, PreparedWeight) else recipes.mxfp8
     check_recipe("project", recipe, key)
     if isinstance(w, PreparedWeight):
-        made, asked = ((r.forward.rhs, r.dgrad.rhs) for r in (w.recipe, recipe))
+        made, asked = (_weight_settings(r) for r in (w.recipe, recipe))
         if made != asked:
             raise ValueError(
                 f"project: the recipe quantizes the weight with {asked}, but it was prepared with {made}. "
@@ -52,6 +59,14 @@ def project(
     if not isinstance(w, PreparedWeight):
         check_float_tensor("project", "w", w)
     recipe = _recipe_for(w, recipe, key)
+    # Better now than in the backward pass.
+    for name, wanted in (("dgrad", is_wanted(x)), ("wgrad", is_wanted(w))):
+        required_key(
+            "project",
+            key,
+            f"the recipe's {name}" if wanted and getattr(recipe, name).needs_key else None,
+            x.device,
+        )
     check_same_device("project", x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
     ranks_fit = (x.ndim >= 1 and len(w.shape) == 2) if groups is None else (x.ndim, len(w.shape)) == (2, 3)
     if not ranks_fit or x.shape[-1] != w.shape[-2]:

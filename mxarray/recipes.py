@@ -1,10 +1,28 @@
 """Ready-made recipes. Change one with `.replace`."""
 
+import torch
+
 from mxarray.core import elements, formats
 from mxarray.recipe import Dot, Recipe
+from mxarray.transforms.eden import Eden
 from mxarray.transforms.quantization import Quantizer, QuantizerLike
+from mxarray.transforms.rotation import Hadamard
 
-__all__ = ["fp8", "fp8_blockwise", "hif8", "int8", "mxfp4", "mxfp8", "w4a8", "w4a8_block128"]
+__all__ = [
+    "fp8",
+    "fp8_blockwise",
+    "hif8",
+    "int8",
+    "mxfp4",
+    "mxfp4_unbiased",
+    "mxfp8",
+    "nvfp4",
+    "nvfp4_four_over_six",
+    "quartet",
+    "quartet2",
+    "w4a8",
+    "w4a8_block128",
+]
 
 
 def _by_role(activations: QuantizerLike, weights: QuantizerLike, gradients: QuantizerLike = None) -> Recipe:
@@ -34,7 +52,7 @@ fp8 = _by_role(_e4m3, _e4m3, formats.per_tensor(elements.e5m2))
 
 _runs, _tiles = formats.per_block(elements.e4m3, 128), formats.per_block(elements.e4m3, (128, 128))
 
-fp8_blockwise = Recipe(*[Dot(_runs, _tiles)] * 3)
+fp8_blockwise = Recipe(Dot(_runs, _tiles), Dot(_runs, _tiles), Dot(_runs, _tiles))
 """E4M3 with float32 scales: 1 x 128 on the left of each product, 128 x 128 on the right."""
 
 _hif8 = Quantizer(formats.per_tensor(elements.hif8), target_max=15)
@@ -44,3 +62,42 @@ hif8 = _by_role(_hif8, _hif8, _hif8.replace(target_max=224))
 
 int8 = _by_role(formats.per_axis(elements.int8), formats.per_axis(elements.int8))
 """INT8 with one scale for each run along the summed axis: per token and per channel."""
+
+# TransformerEngine's fixed signs: bit i of this mask is set for a minus.
+_turn16 = Hadamard(16, [1 - 2 * (0xD7E8 >> i & 1) for i in range(16)])
+_noisy = Quantizer(formats.nvfp4, rounding="stochastic")
+
+nvfp4 = Recipe(
+    forward=Dot(formats.nvfp4, formats.nvfp4_2d),
+    dgrad=Dot(_noisy, formats.nvfp4_2d),
+    wgrad=Dot(formats.nvfp4, _noisy, _turn16),
+)
+"""NVIDIA's pretraining recipe (arXiv 2509.25149)."""
+
+_best_rows, _best_tiles = (Quantizer(format, "four_over_six") for format in (formats.nvfp4, formats.nvfp4_2d))
+
+nvfp4_four_over_six = nvfp4.replace(forward=Dot(_best_rows, _best_tiles), dgrad=Dot(_noisy, _best_tiles))
+"""`nvfp4` with Four Over Six (arXiv 2512.02010) on the operands that are neither rotated nor gradients."""
+
+_unclipped = Quantizer(formats.mxfp4, rounding="stochastic", prescale=0.75)
+_unbiased = Dot(_unclipped, _unclipped, Hadamard(32, "keyed"))
+
+mxfp4_unbiased = Recipe(Dot(None, None), _unbiased, _unbiased)
+"""Training LLMs with MXFP4 (arXiv 2502.20586): only the backward pass is quantized."""
+
+
+def _gaussian_scale(blocks: torch.Tensor) -> torch.Tensor:
+    """Clips a normal block where the squared error of FP4 is least."""
+    return blocks.std(-1, correction=0) * (2.92247856 / 6) + 1e-8
+
+
+_quest = Quantizer(formats.mxfp4, _gaussian_scale)
+
+quartet = Recipe(Dot(_quest, _quest, Hadamard(32)), _unbiased, _unbiased, requantize=True, clip_mask=True)
+"""Quartet (arXiv 2505.14669)."""
+
+_eden = Eden(Quantizer(formats.nvfp4, target_max=6 / (0.93 * 17 / 16), scale_max=256), 128)
+_corrected = Dot(_eden, _eden, Hadamard(128, "keyed"))
+
+quartet2 = Recipe(Dot(_best_rows, _best_rows), _corrected, _corrected, requantize=True)
+"""Quartet II (arXiv 2601.22813)."""

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 
 from mxarray.core import blocking
+from mxarray.core.blocking import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, own_axes
 
@@ -39,7 +40,26 @@ def as_one_matrix(a: T) -> T | None:
 
 def as_matrices(q: QuantizedTensor) -> QuantizedTensor:
     """An untransposed stack of vectors as a stack of matrices of one row."""
-    return evolve(map_parts(lambda part: part.unsqueeze(q.ndim - 1), q), _vectors=False)
+    return evolve(
+        map_parts(lambda part: part.unsqueeze(q.ndim - 1), q), global_scale=q.global_scale, _vectors=False
+    )
+
+
+def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """The values under each scale, on a further last axis, in row-major order. Zeros fill short blocks."""
+    x, rank = zero_past_groups(x, geometry.groups), x.ndim
+    for axis, span in sorted(geometry.spans.items()):
+        position, count = rank + axis, geometry.scale_shape[axis]
+        span = span or x.shape[position]
+        if axis == -2 and geometry.groups is not None:
+            slots = blocking.Slots(1, restart=False), blocking.Slots(1, run=span)
+            x = blocking.regroup(x, geometry.groups, x.shape[-2], *slots)
+        elif count * span != x.shape[position]:
+            x = torch.nn.functional.pad(
+                x, (*[0, 0] * (x.ndim - 1 - position), 0, count * span - x.shape[position])
+            )
+        x = torch.unflatten(x, position, (count, span)).movedim(position + 1, -1)
+    return x.flatten(rank)
 
 
 def smoothed(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor | None) -> torch.Tensor:

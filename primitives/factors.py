@@ -25,13 +25,17 @@ class Factors(NamedTuple):
     """`[..., 1, N or 1]`. For a weight gradient, both have the groups, or 1, as their first axis."""
 
 
+def _has_one_group(q: QuantizedTensor, summed: int, by_group: bool) -> bool:
+    """Whether each sum stays within one of the operand's groups."""
+    return by_group or q.group_axis != summed
+
+
 def is_outer(q: Operand, summed: int, by_group: bool) -> bool:
     """Whether the scales of `q` factor out of a sum along axis `summed`, or out of each group's sum."""
     if not isinstance(q, QuantizedTensor) or q.format.scale is not torch.float32:
         return False
     axis = -3 - summed if q.transposed else summed
-    whole = geometry(stored(q)).spans.get(axis, 1) is None
-    return whole and (by_group or q.groups is None or axis != -2)
+    return geometry(stored(q)).spans.get(axis, 1) is None and _has_one_group(q, summed, by_group)
 
 
 def are_integers(a: Operand, b: Operand, by_group: bool = False) -> bool:
@@ -53,10 +57,16 @@ def largest_term(a: QuantizedTensor, b: QuantizedTensor) -> int:
 
 def outer(part: torch.Tensor, q: QuantizedTensor, summed: int, by_group: bool) -> torch.Tensor:
     """The scales or zero points of an operand that `is_outer`, shaped to broadcast against the product."""
-    part = part.mT if q.transposed else part
+    return _broadcast(part.mT if q.transposed else part, q, summed, by_group, q.format.covers_matrix)
+
+
+def _broadcast(
+    part: torch.Tensor, q: QuantizedTensor, summed: int, by_group: bool, is_wide: bool
+) -> torch.Tensor:
+    """`part` is in the stored orientation. If it `is_wide`, its rows stand for groups."""
     if by_group and q.groups is not None:
         return part.unsqueeze(summed)
-    if q.groups is not None and q.format.covers_matrix:
+    if q.groups is not None and is_wide:
         part = part.index_select(-2, blocking.scale_index(stored(q).shape[-2], None, q.groups, q.device))
     part = zero_past_groups(part, q.groups)
     part = part.mT if q.transposed else part
@@ -64,7 +74,12 @@ def outer(part: torch.Tensor, q: QuantizedTensor, summed: int, by_group: bool) -
 
 
 def _factor(q: Operand, summed: int, by_group: bool) -> tuple[Operand, torch.Tensor | None]:
-    if not (isinstance(q, QuantizedTensor) and is_outer(q, summed, by_group)):
+    if not isinstance(q, QuantizedTensor):
+        return q, None
+    if q.global_scale is not None and _has_one_group(q, summed, by_group):
+        grid = blocking.as_grid(q.global_scale, q.groups)
+        return evolve(q, global_scale=None), _broadcast(grid, q, summed, by_group, True)
+    if not is_outer(q, summed, by_group):
         return q, None
     return evolve(q, scales=torch.ones_like(q.scales)), outer(q.scales, q, summed, by_group)
 
@@ -74,14 +89,19 @@ def factored(a: Operand, b: Operand, by_group: bool = False) -> Factors:
     return Factors(left, right, rows, columns)
 
 
+def _fits_bfloat16(q: Operand, summed: int, by_group: bool) -> bool:
+    if not isinstance(q, QuantizedTensor):
+        return q.dtype == torch.bfloat16
+    if q.format.scale is torch.float32:
+        return is_outer(q, summed, by_group)
+    # An E4M3 scale takes four of the eight bits.
+    narrow = q.format.is_mx or q.format.element.precision <= 3
+    return narrow and (q.global_scale is None or _has_one_group(q, summed, by_group))
+
+
 def fit_bfloat16(a: Operand, b: Operand, by_group: bool) -> bool:
     """Whether the values that remain after factoring are exact in bfloat16, extreme scales aside."""
-    return all(
-        x.format.is_mx or is_outer(x, summed, by_group)
-        if isinstance(x, QuantizedTensor)
-        else x.dtype == torch.bfloat16
-        for x, summed in ((a, -1), (b, -2))
-    )
+    return _fits_bfloat16(a, -1, by_group) and _fits_bfloat16(b, -2, by_group)
 
 
 def for_each_token(factors: Factors, groups: Groups) -> Factors:

@@ -93,6 +93,10 @@ def for_kernels(operand: Operand) -> Operand:
         return operand
     if operand.groups is not None and operand.groups.ends.ndim > 1:
         return dequantize(operand, torch.float32)
+    if operand._vectors and operand.global_scale is not None:
+        if operand.global_scale.shape[-1] != 1:
+            return dequantize(operand, torch.float32)
+        operand = evolve(operand, global_scale=operand.global_scale.squeeze(-1))
     if operand._vectors:
         return evolve(
             operand, format=operand.format.replace(block=operand.format.along or "axis"), _vectors=False

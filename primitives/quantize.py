@@ -18,7 +18,7 @@ from mxarray.primitives.primitive import Context, Primitive, Tensors
 def _identity(number: int, job: Job) -> Any:
     """Equal for jobs with equal bytes: square tiles and whole matrices do not depend on the axis."""
     (encoding, given), format = job, job[0].format
-    if format.across == format.along != 1 and all(part is None for part in given):
+    if format.across == format.along != 1 and not encoding.rotation and all(part is None for part in given):
         return encoding._replace(axis=-1)
     return number
 
@@ -43,6 +43,7 @@ def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> lis
                 x,
                 groups,
                 context.backend.scale_layout(encoding.format),
+                global_scale=next(parts) if encoding.has_global_scale else None,
                 zero_point=None if encoding.symmetric else next(parts),
             )
     return [
@@ -56,7 +57,7 @@ def _along_leading_axis(
 ) -> QuantizedTensor:
     (encoding, given), axis = job, job[0].axis
     moved = zero_past_groups(smoothed(x, groups, given.smooth), groups).transpose(axis, -2)
-    given = Given(*[None if part is None else part.transpose(axis, -2) for part in given[:2]])
+    given = given.map_scales(lambda part: part.transpose(axis, -2))._replace(smooth=None)
     (q,) = context.backend.quantize(moved, None, [(encoding._replace(axis=-2), given)])
     return swap_with_rows(q, axis, axis)
 
@@ -70,15 +71,15 @@ def _run(
     vectors: bool,
 ) -> Tensors:
     if vectors:  # each becomes a matrix of one row, since a scale may cover a whole matrix
-        given = [
-            g._replace(
-                **{name: getattr(g, name)[None] for name in g._fields[:2] if getattr(g, name) is not None}
-            )
-            for g in given
-        ]
-        return [
-            part.squeeze(x.ndim - 1) for part in _run(context, x.unsqueeze(-2), None, given, encodings, False)
-        ]
+        parts = _run(
+            context,
+            x.unsqueeze(-2),
+            None,
+            [g.map_scales(lambda part: part[None]) for g in given],
+            encodings,
+            False,
+        )
+        return [part.squeeze(x.ndim - 1) if part.ndim > x.ndim else part for part in parts]
     context.check_groups(groups, x.shape[-2])
     jobs = list(zip(encodings, given, strict=True))
     trailing = [job for job in jobs if job[0].axis >= -2]
@@ -107,6 +108,8 @@ def _shapes(
             x.new_empty((*x.shape[:-1], width), dtype=torch.uint8),
             x.new_empty(scale_shape, dtype=format.scale_dtype),
         ]
+        if encoding.has_global_scale:
+            results.append(x.new_empty(geometry.global_shape, dtype=torch.float32))
         if not encoding.symmetric:
             results.append(x.new_empty(geometry.scale_shape, dtype=torch.int8))
     return results

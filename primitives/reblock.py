@@ -13,20 +13,18 @@ from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
-def _refined(part: torch.Tensor, q: QuantizedTensor, block: int) -> torch.Tensor:
-    """Plain scales or zero points of an untransposed `q`, for runs of `block`."""
-    old = geometry(q)
+def refined(part: torch.Tensor, old: blocking.Geometry, block: int) -> torch.Tensor:
+    """Something in the shape of plain scales, for runs of `block`."""
     for axis, span in old.spans.items():
-        if axis != q.axis:
-            part = zero_past_groups(
-                part.index_select(axis, old.index_along(axis, q.device)), q.groups if axis == -2 else None
-            )
-        elif axis == -2 and q.groups is not None:
+        if axis != old.axis:
+            part = part.index_select(axis, old.index_along(axis, part.device))
+            part = zero_past_groups(part, old.groups if axis == -2 else None)
+        elif axis == -2 and old.groups is not None:
             part = blocking.regroup(
-                part, q.groups, q.shape[-2], blocking.Slots(span or 1), blocking.Slots(block)
+                part, old.groups, old.shape[-2], blocking.Slots(span or 1), blocking.Slots(block)
             )
         else:
-            part = part.index_select(axis, old.index_along(axis, q.device)[::block])
+            part = part.index_select(axis, old.index_along(axis, part.device)[::block])
     return part
 
 
@@ -36,7 +34,7 @@ def _with_parts(q: QuantizedTensor, parts: Tensors, block: int, groups: Groups |
         q, scales=parts[0], zero_point=zero_point, scale_layout="plain", format=format, groups=groups
     )
     return layouts.with_scale_layout(
-        evolve(result, _vectors=q._vectors and format.covers_matrix), q.scale_layout
+        evolve(result, _vectors=q._vectors and q.global_scale is not None), q.scale_layout
     )
 
 
@@ -51,13 +49,17 @@ def refine(q: QuantizedTensor, block: int) -> QuantizedTensor:
         return q
     if q.transposed:
         return refine(q.mT, block).mT
-    return _with_parts(q, [_refined(part, q, block) for part in _parts(q)], block, q.groups)
+    return _with_parts(q, [refined(part, geometry(q), block) for part in _parts(q)], block, q.groups)
 
 
 def reblock(q: QuantizedTensor, block: int, groups: Groups) -> QuantizedTensor:
     """An untransposed `q` in finer blocks that restart at each group."""
     context = Context("reblock", selection.load("reference"), True)
     result = _with_parts(q, _SPLIT.bind(context, q, groups, block=block), block, groups)
+    if q.groups is None and q.global_scale is not None:
+        result = evolve(
+            result, global_scale=q.global_scale[..., None].expand(*q.shape[:-2], len(groups)).contiguous()
+        )
     return layouts.without_tail(result) if q.groups is None else result
 
 

@@ -1,5 +1,7 @@
 """Checks of the tensors that a caller hands to `mx.quantize`."""
 
+from collections.abc import Callable
+
 import torch
 
 from mxarray.core.blocking import Geometry
@@ -7,6 +9,7 @@ from mxarray.core.elements import Integer
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.groups import Groups
 from mxarray.core.torch_internals import is_concrete
+from mxarray.primitives.axes import blocks
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -73,6 +76,22 @@ def static(
         shape,
         x.device,
     )
+
+
+def from_rule(
+    rule: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, geometry: Geometry
+) -> torch.Tensor:
+    """The scales that a user's function wants. What is NaN or negative counts as zero."""
+    if geometry.split is not None and geometry.spans[-2] is None:
+        raise ValueError(
+            f"quantize: with groups, a scale_rule function needs blocks of one size, got {geometry.format}."
+        )
+    wanted, shape = rule(blocks(x.detach().float(), geometry)), geometry.scale_shape
+    if not isinstance(wanted, torch.Tensor) or wanted.shape not in (shape, (*shape, 1)):
+        raise TypeError(
+            f"quantize: scale_rule must return one scale for each block, {shape}, got {describe(wanted)}."
+        )
+    return wanted.detach().float().reshape(shape).nan_to_num(0).clamp(min=0).abs()
 
 
 def smoothing(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor) -> torch.Tensor:

@@ -68,6 +68,10 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
     is_plain = q.layout == ND and q.scale_layout == "plain"
     if not is_plain and (axis >= -2 or q._device_tiles):
         return layouts.laid_out_like(_index_axis(layouts.plain(q), position, item), q)
+    if axis >= -2 and q.global_scale is not None:
+        outer = _pick(q.global_scale, q.ndim - 2, item) if q._vectors else q.global_scale
+        inner = _index_axis(evolve(q, global_scale=None), position, item)
+        return evolve(inner, global_scale=outer, _vectors=q._vectors or drops)
     if axis < -2 or (axis != packed_axis and not q.transposed):
         groups = q.groups
         if groups is not None and position < groups.ends.ndim - 1:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core import elements, packing, scale_layouts
+from mxarray.core.blocking import Geometry
 from mxarray.core.errors import as_int, check_choice, check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups, check_ends
@@ -53,6 +54,7 @@ def from_parts(
     groups: Groups | None,
     scale_layout: str,
     zero_point: torch.Tensor | None,
+    global_scale: torch.Tensor | float | None,
 ) -> QuantizedTensor:
     if not isinstance(format, Format):
         raise TypeError(f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}.")
@@ -63,13 +65,20 @@ def from_parts(
         check_float_tensor(_NAME, "scales", scales)
         scales = scales.detach().float()
     else:
-        scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
+        scales = _as_bytes("scales", scales, torch.float8_e8m0fnu if format.is_mx else torch.float8_e4m3fn)
     if zero_point is not None:
         if not isinstance(format.element, elements.Integer) or format.is_mx:
             raise ValueError(f"{_NAME}: zero_point needs integers under float32 scales, got {format}.")
         zero_point = given.as_zero_point(_NAME, "zero_point", zero_point, format.element)
     axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
-    check_axis(_NAME, format, axis)
+    if (global_scale is None and format.is_two_level) or (
+        global_scale is not None and format.scale is torch.float32
+    ):
+        raise ValueError(
+            f"{_NAME}: global_scale is needed for E4M3 scales and of no use for float32 ones, got "
+            f"{describe(global_scale)} for {format}."
+        )
+    check_axis(_NAME, format, axis, global_scale is not None)
     columns = data.shape[-1] * 8 // bits
     if shape is not None:
         shape = tuple(as_int(_NAME, "each length in shape", length) for length in shape)
@@ -84,7 +93,17 @@ def from_parts(
         if groups.ends.is_cpu and is_concrete(groups.ends):
             check_ends(_NAME, groups.ends.tolist(), data.shape[-2])
     source = _Source(torch.Size((*data.shape[:-1], columns)), dtype)
-    q = assemble(data, scales, format, axis, source, groups, scale_layout, zero_point)
+    if global_scale is not None:
+        outer = Geometry(source.shape, format, axis, groups, data.ndim == 1).global_shape
+        global_scale = torch.as_tensor(global_scale, dtype=torch.float32)
+        global_scale = given.fitted(
+            _NAME,
+            "global_scale",
+            global_scale.squeeze() if global_scale.numel() == 1 else global_scale,
+            outer,
+            data.device,
+        ).contiguous()
+    q = assemble(data, scales, format, axis, source, groups, scale_layout, zero_point, global_scale)
     check_scale_layout(_NAME, q, scale_layout)
     check_quantized(_NAME, q)
     return q

@@ -7,11 +7,8 @@ import attrs
 import torch
 
 from mxarray.core.blocking import Geometry
-from mxarray.core.elements import Integer
-from mxarray.core.encoding import ROUNDINGS, Encoding, Given, Job
+from mxarray.core.encoding import GIVEN, Encoding, Given, Job
 from mxarray.core.errors import (
-    as_number,
-    check_choice,
     check_dtype,
     check_float_tensor,
     describe,
@@ -19,16 +16,18 @@ from mxarray.core.errors import (
 )
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
-from mxarray.core.keys import check_key
+from mxarray.core.keys import check_key, required_key
 from mxarray.core.record import Record, record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
-from mxarray.core.validation import check_axis, check_quantized, groups_for
+from mxarray.core.validation import check_axis, check_quantized, groups_of_rows
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed, zero_past_groups
-from mxarray.transforms import given
+from mxarray.transforms import given, options
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
+from mxarray.transforms.options import ScaleRule
+from mxarray.transforms.rotation import Hadamard, signs_of
 from mxarray.transforms.tracing import traceable
 
 
@@ -38,47 +37,42 @@ class Quantizer(Record):
     """How to quantize: a format, a rule for its scales and a rounding for its elements.
 
     - `scale_rule` for E8M0 scales is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or
-      `"even"`. For float32 scales it is `"amax"`: the block's largest magnitude over `target_max`.
-    - `rounding` is `"nearest"` (the element's own tie rule), `"away"` (ties away from zero) or `"floor"`.
+      `"even"`. For others it is `"amax"`: the block's largest magnitude over `target_max`. NVFP4 also has
+      `"four_over_six"`, which tries 1.5 times that scale and keeps the smaller squared error, and
+      `"four_over_six_abs"`. A function gets float32 blocks `[*scales.shape, block]`, zero-padded, and
+      returns the wanted scales; E8M0 rounds them down, and E4M3 to nearest.
+    - `rounding` is `"nearest"` (the element's own tie rule), `"away"` (ties away from zero), `"floor"`, or
+      `"stochastic"`, which needs a key.
     - `target_max` is what that magnitude is scaled to, by default the element's largest value.
     - `symmetric=False` spreads each block's range, zero included, over all integer codes, with a zero point.
+    - `scale_max` is the E4M3 scale of NVFP4's largest block: by default 448, or 256 for four-over-six.
+    - `prescale` multiplies MX values once their scale is chosen. The result's `global_scale` undoes it.
     """
 
     format: Format
-    scale_rule: str
+    scale_rule: str | ScaleRule
     rounding: str
     target_max: float | None
     symmetric: bool
+    scale_max: float | None
+    prescale: float
 
     def __init__(
         self,
         format: Format,
-        scale_rule: str | None = None,
+        scale_rule: str | ScaleRule | None = None,
         rounding: str = "nearest",
         *,
         target_max: float | None = None,
         symmetric: bool = True,
+        scale_max: float | None = None,
+        prescale: float = 1.0,
     ) -> None:
-        if not isinstance(format, Format):
-            raise TypeError(
-                f"Quantizer: format must be one such as mx.mxfp8, got {describe(format)}. "
-                "Make a format of an element with mx.Format(element, 32) or mx.per_tensor(element)."
-            )
-        scale_rule = format.scale_rules[0] if scale_rule is None else scale_rule
-        check_choice("Quantizer", "scale_rule", scale_rule, format.scale_rules)
-        check_choice("Quantizer", "rounding", rounding, ROUNDINGS)
-        if not isinstance(symmetric, bool):
-            raise TypeError(f"Quantizer: symmetric must be True or False, got {describe(symmetric)}.")
-        if not symmetric and (format.scale is not torch.float32 or not isinstance(format.element, Integer)):
-            raise ValueError(f"Quantizer: a zero point needs integers under float32 scales, got {format}.")
-        if target_max is not None:
-            target_max = as_number("Quantizer", "target_max", target_max, 1, 2 * format.grid.max)
-            if not symmetric or scale_rule in ("floor", "even"):
-                raise ValueError(
-                    "Quantizer: target_max needs symmetric=True and a rule that aims at it, such as "
-                    f"'round_up', got symmetric={symmetric} and scale_rule={scale_rule!r}."
-                )
-        self._fill(format, scale_rule, rounding, target_max, symmetric)
+        self._fill(*options.checked(format, scale_rule, rounding, target_max, symmetric, scale_max, prescale))
+
+    @property
+    def needs_key(self) -> bool:
+        return self.rounding == "stochastic"
 
     def __call__(
         self,
@@ -109,40 +103,51 @@ def as_quantizer(operation: str, value: QuantizerLike) -> Callable[..., Operand]
 class _Request(NamedTuple):
     quantizer: Callable[..., Operand] | None
     axis: int
-    key: torch.Tensor | None
+    key: torch.Tensor | None = None
+    rotation: Hadamard | None = None
+    rotation_key: torch.Tensor | None = None
 
 
 def _request(request: Any, ndim: int) -> _Request:
-    if not isinstance(request, (tuple, list)) or len(request) not in (2, 3):
+    if not isinstance(request, (tuple, list)) or not 2 <= len(request) <= 5:
         raise TypeError(
             "quantize_many: each request must be (quantizer, axis) or (quantizer, axis, key), such as "
-            f"(mx.mxfp8, -1), got {describe(request)}."
+            f"(mx.mxfp8, -1), then optionally a rotation and its key, got {describe(request)}."
         )
-    quantizer, axis = request[:2]
-    key = request[2] if len(request) == 3 else None
-    if key is not None:
-        check_key("quantize", key)
-    return _Request(as_quantizer("quantize_many", quantizer), negative_axis("quantize", axis, ndim), key)
-
-
-def encoding_of(quantizer: Quantizer, axis: int) -> Encoding:
-    check_axis("quantize", quantizer.format, axis)
-    return Encoding(
-        quantizer.format,
-        axis,
-        quantizer.scale_rule,
-        quantizer.rounding,
-        quantizer.target_max,
-        quantizer.symmetric,
+    parsed = _Request(
+        as_quantizer("quantize_many", request[0]), negative_axis("quantize", request[1], ndim), *request[2:]
     )
+    if parsed.key is not None:
+        check_key("quantize", parsed.key)
+    check_rotation("quantize_many", parsed.rotation)
+    return parsed
 
 
-def _groups_for(x: torch.Tensor, groups: Groups | None) -> Groups | None:
-    if groups is None:
-        return None
-    if x.ndim < 2:
-        raise ValueError(f"quantize: groups split the rows of a matrix, got shape {tuple(x.shape)}.")
-    return groups_for("quantize", groups, x.shape[-2], x.device)
+def check_rotation(operation: str, rotation: object) -> None:
+    if rotation is not None and not isinstance(rotation, Hadamard):
+        raise TypeError(f"{operation}: rotation must be an mx.Hadamard or None, got {describe(rotation)}.")
+
+
+def encoding_of(q: Quantizer, axis: int) -> Encoding:
+    rule = q.scale_rule if isinstance(q.scale_rule, str) else GIVEN
+    encoding = Encoding(q.format, axis, rule, q.rounding, q.target_max, q.symmetric, q.scale_max, q.prescale)
+    check_axis("quantize", q.format, axis, encoding.has_global_scale)
+    return encoding
+
+
+def _job(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: _Request) -> Job:
+    encoding, rotation = encoding_of(quantizer, request.axis), request.rotation
+    key = required_key(
+        "quantize", request.key, "stochastic rounding" if quantizer.needs_key else None, x.device
+    )
+    if rotation is not None:
+        return encoding._replace(rotation=rotation.size), Given(
+            key=key, signs=signs_of(rotation, request.rotation_key, x.device)
+        )
+    if isinstance(quantizer.scale_rule, str):
+        return encoding, Given(key=key)
+    geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
+    return encoding, Given(given.from_rule(quantizer.scale_rule, x, geometry), key=key)
 
 
 def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:
@@ -156,11 +161,13 @@ def quantize(
     axis: int = -1,
     *,
     groups: Groups | None = None,
-    scale_rule: str | None = None,
+    scale_rule: str | ScaleRule | None = None,
     rounding: str = "nearest",
     key: torch.Tensor | None = None,
     target_max: float | None = None,
     symmetric: bool | None = None,
+    scale_max: float | None = None,
+    prescale: float = 1.0,
     scale: torch.Tensor | float | None = None,
     zero_point: torch.Tensor | int | None = None,
     smooth: torch.Tensor | None = None,
@@ -178,19 +185,31 @@ def quantize(
     if scale is not None and (scale_rule, target_max, symmetric) != (None, None, None):
         raise ValueError("quantize: a given scale leaves no use for scale_rule, target_max or symmetric.")
     symmetric = zero_point is None if symmetric is None else symmetric
-    quantizer = Quantizer(format, scale_rule, rounding, target_max=target_max, symmetric=symmetric)
-    axis, groups = _request((quantizer, axis, key), x.ndim).axis, _groups_for(x, groups)
-    encoding, supplied = encoding_of(quantizer, axis), Given()
+    quantizer = Quantizer(
+        format,
+        scale_rule,
+        rounding,
+        target_max=target_max,
+        symmetric=symmetric,
+        scale_max=scale_max,
+        prescale=prescale,
+    )
+    request, groups = _request((quantizer, axis, key), x.ndim), groups_of_rows("quantize", x, groups)
+    source, smooth = x, None if smooth is None else given.smoothing(x, groups, smooth)
+    fusible = format.scale is torch.float32 and not callable(scale_rule)
+    if smooth is not None and (is_wanted(x) or is_wanted(smooth) or not fusible):
+        source, smooth = smoothed(x, groups, smooth), None
+    encoding, supplied = _job(source, groups, quantizer, request)
     if scale is not None:
-        supplied = Given(
-            *given.static(x, Geometry(x.shape, format, axis, groups, x.ndim == 1), scale, zero_point)
+        scales, zero_points = given.static(
+            x, Geometry(x.shape, format, request.axis, groups, x.ndim == 1), scale, zero_point
         )
-    if smooth is None:
-        return _run(x, groups, [(encoding, supplied)])[0]
-    smooth = given.smoothing(x, groups, smooth)
-    if is_wanted(x) or is_wanted(smooth) or format.scale is not torch.float32:  # no kernel fuses these
-        return evolve(_run(smoothed(x, groups, smooth), groups, [(encoding, supplied)])[0], dtype=x.dtype)
-    return _run(x, groups, [(encoding, supplied._replace(smooth=smooth))])[0]
+        encoding, supplied = (
+            encoding._replace(scale_rule=GIVEN),
+            supplied._replace(scale=scales, zero_point=zero_points),
+        )
+    (q,) = _run(source, groups, [(encoding, supplied._replace(smooth=smooth))])
+    return q if source is x else evolve(q, dtype=x.dtype)
 
 
 @traceable
@@ -199,20 +218,31 @@ def quantize_many(
 ) -> tuple[Any, ...]:
     """Several quantizations of `x`, which a backend may fuse into one pass.
 
-    Each request is `(quantizer, axis)` or `(quantizer, axis, key)`. The quantizer is a `Format`, a
-    `Quantizer`, a function that is called like one, or None for `x` itself.
+    Each request is `(quantizer, axis, key=None, rotation=None, rotation_key=None)`, as a tuple of two to
+    five. The quantizer is a `Format`, a `Quantizer`, a function that is called like one, or None for no
+    quantization. A `Hadamard` rotation along the axis comes first.
     """
     check_float_tensor("quantize", "x", x)
-    parsed, groups = [_request(request, x.ndim) for request in requests], _groups_for(x, groups)
-    jobs = [(encoding_of(q, axis), Given()) for q, axis, _ in parsed if isinstance(q, Quantizer)]
-    fused = iter(_run(x, groups, jobs))
+    parsed, groups = (
+        [_request(request, x.ndim) for request in requests],
+        groups_of_rows("quantize", x, groups),
+    )
+    jobs = {
+        number: _job(x, groups, quantizer, request)
+        for number, request in enumerate(parsed)
+        if isinstance(quantizer := request.quantizer, Quantizer)
+        and (request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule)))
+    }
+    fused = iter(_run(x, groups, list(jobs.values())))
     return tuple(
-        next(fused) if isinstance(request.quantizer, Quantizer) else _call_function(x, request, groups)
-        for request in parsed
+        next(fused) if number in jobs else _call_function(x, request, groups)
+        for number, request in enumerate(parsed)
     )
 
 
 def _call_function(x: torch.Tensor, request: _Request, groups: Groups | None) -> Operand:
+    if request.rotation is not None:
+        x = request.rotation(x, request.axis, groups, request.rotation_key)
     if request.quantizer is None:
         return x
     result = request.quantizer(x, axis=request.axis, groups=groups, key=request.key)

@@ -54,6 +54,7 @@ MODES = [
     _mode("MXFP4", mx.mxfp4, mx.mxfp4),
     _mode("MXFP4, E1M2", mx.Format(mx.e1m2), mx.Format(mx.e1m2)),
     _mode("MXINT8", mx.mxint8, mx.mxint8),
+    _mode("NVFP4", mx.nvfp4, mx.nvfp4_2d),
     _mode("MX W4A8", mx.mxfp8, mx.mxfp4),
     _mode("MX W4A8, block 128", mx.Format(mx.e4m3, 128), mx.Format(mx.e2m1, 128)),
     _mode("A8W8 per tensor x per channel", mx.per_tensor(mx.int8), mx.per_axis(mx.int8)),

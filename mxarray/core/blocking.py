@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core.formats import Format, Span
+from mxarray.core.elements import e4m3
+from mxarray.core.formats import Format, Span, per_tensor
 from mxarray.core.groups import Groups
+
+_WHOLE = per_tensor(e4m3)
 
 
 class Geometry(NamedTuple):
@@ -39,6 +42,21 @@ class Geometry(NamedTuple):
             result[axis] = scale_count(result[axis], span, self.groups if axis == -2 else None)
         return tuple(result)
 
+    @property
+    def whole(self) -> "Geometry":
+        """That of a global scale, as a grid `[..., G or 1, 1]`."""
+        return Geometry(self.shape, _WHOLE, -1, self.groups, self.vectors)
+
+    @property
+    def global_shape(self) -> tuple[int, ...]:
+        return self.whole.scale_shape[: -1 if self.vectors or self.groups is not None else -2]
+
+    def scale_groups(self, device: torch.device) -> torch.Tensor:
+        """The group of each row of scales."""
+        if self.groups is None or self.split is None:
+            return scale_index(self.scale_shape[-2], None, self.groups, device)
+        return slot_groups(self.groups, self.shape[-2], self.spans[-2])
+
     def index_along(self, axis: int, device: torch.device) -> torch.Tensor:
         return scale_index(self.shape[axis], self.spans[axis], self.groups if axis == -2 else None, device)
 
@@ -48,6 +66,14 @@ class Geometry(NamedTuple):
             if scales.shape[axis] != 1:
                 scales = scales.index_select(axis, self.index_along(axis, scales.device))
         return scales
+
+
+def as_grid(global_scale: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    return global_scale[..., None, None] if groups is None else global_scale[..., None]
+
+
+def from_grid(grid: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    return grid.squeeze((-2, -1) if groups is None else -1)
 
 
 def scale_count(length: int, block: Span, groups: Groups | None) -> int:
@@ -80,6 +106,20 @@ def scale_index(length: int, block: Span, groups: Groups | None, device: torch.d
     else:
         index = spread_index(length, block, groups) // block
     return torch.where(live_rows(groups, length)[:, 0], index, 0)
+
+
+def slot_groups(groups: Groups, rows: int, block: Span) -> torch.Tensor:
+    """The group of each scale along a split axis. A gap goes with the group before it."""
+    numbers = torch.arange(len(groups), device=groups.device)
+    if block is None:
+        return numbers
+    first = Slots(block).first(torch.nn.functional.pad(bounded_ends(groups, rows)[:-1], (1, 0)), numbers)
+    return (
+        torch.searchsorted(
+            first, torch.arange(scale_count(rows, block, groups), device=groups.device), right=True
+        )
+        - 1
+    )
 
 
 def spread_index(rows: int, unit: int, groups: Groups) -> torch.Tensor:

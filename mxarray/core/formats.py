@@ -46,7 +46,9 @@ def _checked_block(block: Block) -> Block:
 @record
 @attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Format(Record):
-    """Codes of type `element` under scales of type `scale`: `mx.e8m0` or `torch.float32`.
+    """Codes of type `element` under scales of type `scale`: `mx.e8m0`, `torch.float32` or `mx.e4m3`.
+
+    E4M3 scales lie under a float32 global scale for each trailing matrix or group.
 
     `block` says what shares a scale: a number of neighbours along the blocked axis, a tile
     `(across, along)` that axis, the whole `"axis"`, or the whole `"tensor"`, meaning its trailing matrix.
@@ -54,18 +56,22 @@ class Format(Record):
 
     element: Element
     block: Block
-    scale: PowerOfTwo | torch.dtype
+    scale: PowerOfTwo | Element | torch.dtype
 
     def __init__(
-        self, element: Element, block: Block = 32, scale: PowerOfTwo | torch.dtype | None = None
+        self, element: Element, block: Block = 32, scale: PowerOfTwo | Element | torch.dtype | None = None
     ) -> None:
         scale = e8m0 if scale is None else scale  # Dynamo cannot read a record from a default argument
         if not isinstance(element, Element):
             raise TypeError(
                 f"Format: element must be one such as mx.e4m3 or an mx.Minifloat, got {describe(element)}."
             )
-        if not (isinstance(scale, PowerOfTwo) or scale is torch.float32):
-            raise TypeError(f"Format: scale must be mx.e8m0 or torch.float32, got {describe(scale)}.")
+        if not (isinstance(scale, PowerOfTwo) or scale is torch.float32 or elements.e4m3 == scale):
+            raise TypeError(
+                f"Format: scale must be mx.e8m0, mx.e4m3 or torch.float32, got {describe(scale)}."
+            )
+        if isinstance(scale, Element) and isinstance(block, str):
+            raise ValueError(f"Format: E4M3 scales need blocks of a given size, got {block!r}.")
         self._fill(element, _checked_block(block), scale)
 
     def __repr__(self) -> str:
@@ -83,6 +89,10 @@ class Format(Record):
         return isinstance(self.scale, PowerOfTwo)
 
     @property
+    def is_two_level(self) -> bool:
+        return isinstance(self.scale, Element)
+
+    @property
     def scale_dtype(self) -> torch.dtype:
         """How scales are stored."""
         return torch.float32 if self.scale is torch.float32 else torch.uint8
@@ -90,6 +100,8 @@ class Format(Record):
     @property
     def scale_rules(self) -> tuple[str, ...]:
         """The rules that can choose such scales, the default first."""
+        if self.is_two_level:
+            return ("amax", "four_over_six", "four_over_six_abs")
         return ("floor", "round_up", "even") if self.is_mx else ("amax",)
 
     @property
@@ -111,7 +123,7 @@ class Format(Record):
 
     @property
     def covers_matrix(self) -> bool:
-        """Whether some scale reaches across the blocked axis too."""
+        """Whether a block reaches across the blocked axis too."""
         return self.across != 1
 
     @property
@@ -142,4 +154,6 @@ mxfp8_e5m2 = named("mxfp8_e5m2", Format(elements.e5m2))
 mxfp6_e2m3 = named("mxfp6_e2m3", Format(elements.e2m3))
 mxfp6_e3m2 = named("mxfp6_e3m2", Format(elements.e3m2))
 mxfp4 = named("mxfp4", Format(elements.e2m1))
+nvfp4 = named("nvfp4", Format(elements.e2m1, 16, elements.e4m3))
+nvfp4_2d = named("nvfp4_2d", nvfp4.replace(block=(16, 16)))
 mxint8 = named("mxint8", Format(elements.int8))

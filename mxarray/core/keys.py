@@ -32,6 +32,17 @@ def check_key(operation: str, key: object) -> None:
         )
 
 
+def required_key(
+    operation: str, key: torch.Tensor | None, use: str | None, device: torch.device
+) -> torch.Tensor | None:
+    """The key on `device` if something has a `use` for it, and otherwise None."""
+    if key is not None:
+        check_key(operation, key)
+    elif use:
+        raise ValueError(f"{operation}: {use} needs a key, got None. Pass key=mx.random.key(seed).")
+    return key.to(device) if key is not None and use else None
+
+
 def _words(operation: str, name: str, value: int | torch.Tensor) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if value.ndim != 0 or value.is_floating_point() or value.is_complex():

@@ -37,6 +37,7 @@ class QuantizedTensor:
 
     That is the plain layout. `mT` leaves scales in any other as they are."""
     global_scale: torch.Tensor | None
+    """A float32 factor of every scale: one for each trailing matrix, or with groups for each group."""
     zero_point: torch.Tensor | None
     """int8, in the shape of plain scales. A value is `(code - zero_point) * scale`."""
     groups: Groups | None
@@ -75,15 +76,15 @@ class QuantizedTensor:
         groups: Groups | None = None,
         scale_layout: str = "plain",
         zero_point: torch.Tensor | None = None,
+        global_scale: torch.Tensor | float | None = None,
     ) -> "QuantizedTensor":
         """Wrap existing codes and scales, without copying them.
 
-        `data` is uint8 or the element's own torch dtype, and `scales` is uint8, `float8_e8m0fnu` or,
-        where the format says so, float32.
+        `data` is uint8 or the element's own torch dtype, and `scales` is uint8, the scale type's own.
         Give `shape` when packing has padded the last dimension. `dtype` is the default dtype of results.
         """
         result: QuantizedTensor = METHODS["from_parts"](
-            data, scales, format, axis, shape, dtype, groups, scale_layout, zero_point
+            data, scales, format, axis, shape, dtype, groups, scale_layout, zero_point, global_scale
         )
         return result
 
@@ -202,6 +203,7 @@ def assemble(
     groups: Groups | None,
     scale_layout: str = "plain",
     zero_point: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     """An untransposed, row-major value with the shape and dtype of `source`, unchecked."""
     return _build(
@@ -209,6 +211,7 @@ def assemble(
             "data": data,
             "scales": scales,
             "zero_point": zero_point,
+            "global_scale": global_scale,
             "groups": groups,
             "format": format,
             "axis": axis,
@@ -218,7 +221,7 @@ def assemble(
             "transposed": False,
             "_padding": (0, packing.padding(source.shape[-1], format.element.storage_bits)),
             "_device_tiles": False,
-            "_vectors": format.covers_matrix and len(source.shape) == 1,
+            "_vectors": (format.covers_matrix or global_scale is not None) and len(source.shape) == 1,
         }
     )
 
@@ -241,7 +244,8 @@ def geometry(q: QuantizedTensor) -> Geometry:
 def own_axes(q: QuantizedTensor) -> int:
     """How many trailing axes the blocks, groups and layouts involve. Those before them are a plain batch."""
     is_matrix = q.transposed or q.groups is not None or q.layout != ND or q.scale_layout == "swizzled"
-    return max(-q.axis, 2 if is_matrix or (q.format.covers_matrix and not q._vectors) else 1)
+    is_wide = q.format.covers_matrix or q.global_scale is not None
+    return max(-q.axis, 2 if is_matrix or (is_wide and not q._vectors) else 1)
 
 
 def least_data_rank(q: QuantizedTensor) -> int:

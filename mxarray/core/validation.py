@@ -26,7 +26,12 @@ from mxarray.core.torch_internals import is_concrete
 def check_quantized(operation: str, q: object) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{operation}: needs a QuantizedTensor, got {describe(q)}. Call mx.quantize first.")
-    dtypes = {"data": torch.uint8, "scales": q.format.scale_dtype, "zero_point": torch.int8}
+    dtypes = {
+        "data": torch.uint8,
+        "scales": q.format.scale_dtype,
+        "global_scale": torch.float32,
+        "zero_point": torch.int8,
+    }
     for name, part in {"data": q.data, "scales": q.scales, **parts_of(q)}.items():
         if not isinstance(part, torch.Tensor) or part.dtype != dtypes[name]:
             dtype = str(dtypes[name]).removeprefix("torch.")
@@ -66,14 +71,19 @@ def check_quantized(operation: str, q: object) -> None:
             f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs scales "
             f"of shape {expected}, got {tuple(q.scales.shape)}. The scale layout is {q.scale_layout!r}."
         )
+    if q.global_scale is not None and q.global_scale.shape != geometry(q).global_shape:
+        raise ValueError(
+            f"{operation}: global_scale needs shape {geometry(q).global_shape}, got "
+            f"{tuple(q.global_scale.shape)}."
+        )
     if q.zero_point is not None and q.zero_point.shape != geometry(q).scale_shape:
         raise ValueError(
             f"{operation}: zero_point needs shape {geometry(q).scale_shape}, got {tuple(q.zero_point.shape)}."
         )
 
 
-def check_axis(operation: str, format: Format, axis: int) -> None:
-    if axis < -2 and format.covers_matrix:
+def check_axis(operation: str, format: Format, axis: int, has_global_scale: bool) -> None:
+    if axis < -2 and (format.covers_matrix or has_global_scale):
         raise ValueError(
             f"{operation}: {format} scales the trailing matrix, so axis must be -1 or -2, got {axis}."
         )
@@ -124,6 +134,14 @@ def check_same_device(operation: str, **values: Operand | None) -> None:
     if len(set(devices.values())) > 1:
         found = ", ".join(f"{name} on {device}" for name, device in devices.items())
         raise ValueError(f"{operation}: needs one device, got {found}. Move them with .to(device).")
+
+
+def groups_of_rows(operation: str, x: torch.Tensor, groups: Groups | None) -> Groups | None:
+    if groups is None:
+        return None
+    if x.ndim < 2:
+        raise ValueError(f"{operation}: groups split the rows of a matrix, got shape {tuple(x.shape)}.")
+    return groups_for(operation, groups, x.shape[-2], x.device)
 
 
 def groups_for(operation: str, groups: Groups, rows: int, device: torch.device) -> Groups:

@@ -57,6 +57,12 @@ class Backend(ABC):
         self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]
     ) -> list[QuantizedTensor]: ...
 
+    def rotate(
+        self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
+    ) -> torch.Tensor:
+        """The Hadamard transform of the size of `signs`. A backend that refuses it need not have this."""
+        raise NotImplementedError
+
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         """Decode an untransposed value. A backend that refuses every such call need not have this."""
         raise NotImplementedError

@@ -55,7 +55,7 @@ def test_kernels_compile_for_aarch64(format, axis):
     encoding = Encoding(format, axis, "round_up", "nearest")
     for text in (
         quantize.source(encoding, torch.float16),
-        decode.source(format, Spans(*(1, 32)[:: 2 * axis + 3]), 32, False, torch.float16, False),
+        decode.source(format, Spans(*(1, 32)[:: 2 * axis + 3]), 32, False, False, torch.float16, False),
     ):
         code = compiler.object_code(text, target)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine

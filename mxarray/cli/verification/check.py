@@ -58,4 +58,6 @@ def expect_same_bytes(found: mx.QuantizedTensor, wanted: mx.QuantizedTensor) -> 
     expect_close("scales", found.scales, wanted.scales)
     if found.zero_point is not None and wanted.zero_point is not None:
         expect_close("zero_point", found.zero_point, wanted.zero_point)
+    if found.global_scale is not None and wanted.global_scale is not None:
+        expect_close("global_scale", found.global_scale, wanted.global_scale)
     expect_close("data", found.data, wanted.data)

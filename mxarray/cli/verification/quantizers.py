@@ -1,5 +1,6 @@
 """Checks of quantizing, decoding and layouts. All compare bytes."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -51,12 +52,16 @@ def _same_but_for_the_last_place(
     expect_close("the rounding error", ours, theirs, x.nan_to_num(0, 0, 0).abs().double() * 2.0**-20)
 
 
-def _quantize(quantizer: mx.Quantizer, dtype: torch.dtype, device: torch.device, choice: Choice) -> None:
-    x, departs = _awkward(dtype), False
-    if quantizer.format.along is None:  # one NaN would hide everything else
-        x = x[:, :296].nan_to_num(1, 1, 1) if quantizer.format.covers_matrix else x[:209, :296]
+def _quantize(
+    quantizer: mx.Quantizer, dtype: torch.dtype, device: torch.device, choice: Choice, rotation: Any = None
+) -> None:
+    x, key, departs = _awkward(dtype), mx.random.key(1), False
+    if quantizer.format.block == "tensor" or quantizer.format.is_two_level:  # a NaN would hide all else
+        x = x[:, :296].nan_to_num(1, 1, 1)
+    elif quantizer.format.along is None:
+        x = x[:209, :296]
     for axes, groups in itertools.product(([-1], [-2], [-1, -2]), (None, mx.Groups.from_counts(_COUNTS))):
-        requests = [(quantizer, axis) for axis in axes]
+        requests = [(quantizer, axis, key, rotation, key) for axis in axes]
         with choice:
             found = mx.quantize_many(x.to(device), requests, groups=groups)
         with mx.backend("reference"):
@@ -110,13 +115,21 @@ def quantize_checks() -> Iterator[Check]:
         yield check(
             f"quantize {format} to 15", _quantize, mx.Quantizer(format, target_max=15), torch.bfloat16
         )
+    for rule, size in (("amax", 16), ("four_over_six", 128)):
+        rotated = functools.partial(_quantize, rotation=mx.Hadamard(size, "keyed"))
+        yield check(
+            f"quantize nvfp4, {rule}, rotated",
+            rotated,
+            mx.Quantizer(mx.nvfp4, rule, "stochastic"),
+            torch.bfloat16,
+        )
     yield check("quantize with given scales and smoothing", _given)
     for format in (mx.mxfp8, mx.mxfp4):
         for rule, dtype in itertools.product(("round_up", "even"), FLOAT_DTYPES):
             yield check(
                 f"quantize {format} from {dtype}, {rule}", _quantize, mx.Quantizer(format, rule), dtype
             )
-        for rounding in ("away", "floor"):
+        for rounding in ("away", "floor", "stochastic"):
             quantizer = mx.Quantizer(format, rounding=rounding)
             yield check(f"quantize {format}, rounding {rounding}", _quantize, quantizer, torch.bfloat16)
     for rule in ("floor", "round_up"):

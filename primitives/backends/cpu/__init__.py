@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Job
+from mxarray.core.encoding import GIVEN, Job
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.cpu import decode, products, quantize
+from mxarray.primitives.backends.cpu import decode, products, quantize, rotate
 from mxarray.primitives.backends.cpu.jit import compiler
-from mxarray.primitives.backends.cpu.kernels import quantize as fused
 from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
 
 
@@ -29,16 +28,22 @@ class Cpu(Backend):
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
         blockings = [Geometry((), e.format, max(e.axis, -2), None) for e in params.get("encodings", ())]
         blockings += [geometry(stored(q)) for q in operands if isinstance(q, QuantizedTensor)]
+        is_measured = all(encoding.scale_rule != GIVEN for encoding in params.get("encodings", ()))
         for blocking in blockings:
             span = blocking.spans.get(-1) or 0
             if span % 8:
                 return f"along the last axis the cpu kernels need a multiple of 8 as block, got {span}"
-            if span > PIECE and not fused.takes(blocking.format):
+            if span > PIECE and not (blocking.format.is_mx and blocking.format.run and is_measured):
                 return f"along the last axis the cpu kernels need a block of at most {PIECE}, got {span}"
         return None
 
     def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
         return quantize.quantize(x, groups, jobs)
+
+    def rotate(
+        self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
+    ) -> torch.Tensor:
+        return rotate.rotate(x, groups, signs, axis, inverse)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return decode.dequantize(q, dtype)

@@ -12,8 +12,7 @@ from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
 from mxarray.primitives.backends.cpu.kernels import decode as kernel
-from mxarray.primitives.backends.cpu.kernels.tiles import ScaleGrid
-from mxarray.primitives.backends.cpu.passes import spans_of
+from mxarray.primitives.backends.cpu.passes import Grid, spans_of
 
 _TASK_ELEMENTS = 1 << 15
 
@@ -23,14 +22,21 @@ class Decoder:
 
     def __init__(self, q: QuantizedTensor) -> None:
         q = layouts.with_scale_layout(layouts.tiled(q, q.layout), "plain")
-        self._kind = q.format, spans_of(geometry(q)), q.layout.c0, q.zero_point is not None
+        self._kind = (
+            q.format,
+            spans_of(geometry(q)),
+            q.layout.c0,
+            q.zero_point is not None,
+            q.global_scale is not None,
+        )
         self._matrix_bytes = math.prod(q.data.shape[q.ndim - 2 :])
         self._tile_column_bytes = math.prod(q.data.shape[q.ndim - 1 :])
         self._data, self._scales = materialized(q.data), materialized(q.scales)
         self._zero_points = None if q.zero_point is None else materialized(q.zero_point)
         self._live = q.shape[-2] if q.groups is None else int(q.groups.ends[-1])
-        self._index = None if geometry(q).split is None else geometry(q).index_along(-2, q.device)
-        self._grid = ScaleGrid(q.scales.shape[-2], q.scales.shape[-1], memory.address(self._index))
+        self._global_scales = None if q.global_scale is None else materialized(q.global_scale)
+        self._grid = Grid(geometry(q))
+        self._global_grid = self._grid if q.global_scale is None else Grid(geometry(q).whole)
 
     def decode(self, out: torch.Tensor, matrix: int, top: int, left: int, watch: bool = False) -> bool:
         """Fill `out` from matrix number `matrix` on, starting at row `top` and at `left`, a multiple of 32.
@@ -50,6 +56,7 @@ class Decoder:
             tile_column_bytes=self._tile_column_bytes,
             row_bytes=self._data.shape[-1],
             zero_points=memory.address(self._zero_points),
+            global_scales=memory.address(self._global_scales),
             first_matrix=matrix,
             live_rows=self._live,
             top=top,
@@ -62,7 +69,11 @@ class Decoder:
             alarm=ctypes.addressof(alarm),
         )
         code = compiler.kernel(kernel.source, *self._kind, out.dtype, watch)
-        launch([(code, (*self._grid, *arguments))], math.prod(out.shape[:-2]) * bands, out.numel())
+        launch(
+            [(code, (*self._grid.arguments, *self._global_grid.arguments, *arguments))],
+            math.prod(out.shape[:-2]) * bands,
+            out.numel(),
+        )
         return not alarm.value
 
 

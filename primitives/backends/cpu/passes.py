@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core.blocking import Geometry
+from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import launch
-from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, Spans, Tiling
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleGrid, Spans, Tiling
 
 _TASK_BYTES = 128 << 10
 
@@ -26,6 +27,15 @@ class Step(NamedTuple):
 
 def spans_of(geometry: Geometry) -> Spans:
     return Spans(geometry.spans.get(-2, 1), geometry.spans.get(-1, 1))
+
+
+class Grid:
+    """The `ScaleGrid` of a geometry, with the index that it points to."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self._index = None if geometry.split is None else geometry.index_along(-2, torch.device("cpu"))
+        rows, columns = geometry.scale_shape[-2:]
+        self.arguments = ScaleGrid(rows, columns, memory.address(self._index))
 
 
 def _bands(rows: int, height: int, ends: list[int] | None) -> "array.array[int]":

@@ -30,6 +30,8 @@ def _family(a: Operand, b: Operand, by_group: bool) -> Any:
     """The module with `refusal`, `matmul` and `grouped_matmul` for this kind of operands, or None."""
     if not (isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)):
         return float_products
+    if a.global_scale is not None or b.global_scale is not None:
+        return float_products
     if a.format.is_mx and b.format.is_mx:
         return mx_products
     if factors.are_integers(a, b, by_group):
@@ -54,8 +56,8 @@ class Npu(Backend):
         if primitive == "quantize":
             reasons = (self._quantizer_refusal(operands[0], encoding) for encoding in params["encodings"])
             return next(filter(None, reasons), None)
-        if primitive == "dequantize":
-            return "the npu backend has no decoding kernel"
+        if primitive in ("dequantize", "rotate"):
+            return "the npu backend has no kernel for it"
         a, b, third = operands[:3]
         grouped = primitive == "grouped_matmul"
         call = calls.Call(a, b, None if grouped else third, params.get("dtype", torch.int8), grouped)
@@ -65,6 +67,8 @@ class Npu(Backend):
         return reason
 
     def _quantizer_refusal(self, x: torch.Tensor, encoding: Encoding) -> str | None:
+        if encoding.has_global_scale or encoding.rotation:
+            return "the Ascend has no quantizer with a global scale or a rotation"
         if encoding.format.is_mx:
             return mx_quantize.refusal(self.capabilities, x.dtype, encoding)
         return scaled_quantize.refusal(self.capabilities, encoding)
@@ -73,8 +77,10 @@ class Npu(Backend):
         return "paired" if format.is_mx else "plain"
 
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
-        native = w.format.is_mx and not mx_products.refusal(
-            self.capabilities, calls.Call(w, w, None, w.dtype, False)
+        native = (
+            w.format.is_mx
+            and w.global_scale is None
+            and not mx_products.refusal(self.capabilities, calls.Call(w, w, None, w.dtype, False))
         )
         return mx_products.as_weight(w, partner) if native else w
 

@@ -1,4 +1,4 @@
-"""Products with a plain operand: the other is decoded on the device, for its ordinary matmul."""
+"""Products with a plain operand or a global scale, as in NVFP4: decoded for the ordinary matmul."""
 
 import torch
 

@@ -100,7 +100,9 @@ def quantize(
         arguments = capabilities.chip == "950", x, geometry, encoding, given
         parts = _dynamic(*arguments) or _blockwise(*arguments)
     if parts is None:
-        values, chosen = scaling.scaled(x, groups, encoding, given)
+        source = scaling.Source(x, groups, encoding, given)
+        chosen = source.scaling()
+        values = source.scaled(chosen.factor, chosen.zero_point)
         return assemble(
             _cast(values, format.element),
             chosen.scales,

@@ -9,7 +9,7 @@ from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.reference import products, scaling
+from mxarray.primitives.backends.reference import products, rotation, scaling
 from mxarray.primitives.layouts import plain
 
 
@@ -22,6 +22,11 @@ class Reference(Backend):
 
     def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
         return [scaling.quantize(x, groups, *job) for job in jobs]
+
+    def rotate(
+        self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
+    ) -> torch.Tensor:
+        return rotation.rotate(x, groups, signs, axis, inverse)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return scaling.dequantize(q, dtype)

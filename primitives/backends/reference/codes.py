@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from mxarray.core import noise
 from mxarray.core.elements import Element
 
 
@@ -39,14 +40,18 @@ def _tables(element: Element, device: torch.device) -> _Tables:
     )
 
 
-def encode(scaled: torch.Tensor, element: Element, rounding: str) -> torch.Tensor:
+def encode(
+    scaled: torch.Tensor, element: Element, rounding: str, draws: torch.Tensor | None = None
+) -> torch.Tensor:
     """The uint8 codes of float32 values that are not NaN. Overflow saturates."""
     _, magnitudes, codes = _tables(element, scaled.device)
     size, negative = scaled.clamp(element.min, element.max).abs().contiguous(), scaled.signbit()
     lower = (torch.bucketize(size, magnitudes, right=True) - 1).clamp(max=len(magnitudes) - 2)
     # Exact, because neighbours are a power of two apart.
     fraction = (size - magnitudes[lower]) / (magnitudes[lower + 1] - magnitudes[lower])
-    if rounding == "nearest" and not element.ties_away:
+    if draws is not None:  # stochastic
+        up = (fraction * 2**noise.BITS).long() + draws >= 2**noise.BITS
+    elif rounding == "nearest" and not element.ties_away:
         up = (fraction > 0.5) | ((fraction == 0.5) & (codes[lower] % 2 == 1))
     elif rounding in ("nearest", "away"):
         up = fraction >= 0.5

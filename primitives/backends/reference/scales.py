@@ -9,9 +9,12 @@ import torch
 
 from mxarray.core import blocking
 from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Encoding, Given
-from mxarray.core.formats import NAN_SCALE, Format
+from mxarray.core.elements import e4m3
+from mxarray.core.encoding import GIVEN, Encoding, Given
+from mxarray.core.formats import NAN_SCALE
+from mxarray.core.tensor import QuantizedTensor, geometry
 from mxarray.primitives.axes import zero_past_groups
+from mxarray.primitives.backends.reference import codes, two_level
 
 _TINY, _SMALLEST = torch.finfo(torch.float32).tiny, 2.0**-149
 
@@ -19,8 +22,9 @@ _TINY, _SMALLEST = torch.finfo(torch.float32).tiny, 2.0**-149
 class Scaling(NamedTuple):
     scales: torch.Tensor
     zero_point: torch.Tensor | None
-    divisor: torch.Tensor
-    """What the values under each scale are divided by. NaN makes their codes zero."""
+    global_scale: torch.Tensor | None
+    factor: torch.Tensor
+    """What the values are divided by under float32 scales, and else multiplied by. NaN makes codes zero."""
 
 
 @functools.cache
@@ -30,18 +34,26 @@ def _powers(device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def decode(scales: torch.Tensor, format: Format) -> torch.Tensor:
-    return _powers(scales.device)[scales.long()] if format.is_mx else scales
+def decode(q: QuantizedTensor) -> torch.Tensor:
+    """The plain scales of an untransposed value in float32, its global scale included."""
+    scales = q.scales
+    if q.format.scale is not torch.float32:
+        scales = _powers(q.device)[scales.long()] if q.format.is_mx else codes.decode(scales, e4m3)
+    if q.global_scale is None:
+        return scales
+    outer = blocking.as_grid(q.global_scale, q.groups).index_select(-2, geometry(q).scale_groups(q.device))
+    return (scales * outer).clamp(-two_level.LARGEST, two_level.LARGEST)
 
 
-def extremes_for(encoding: Encoding, given: Given) -> tuple[str, ...]:
+def extremes_for(encoding: Encoding) -> tuple[str, ...]:
     """The maxima that `choose` needs: of the values' size, or of their positive and negative parts."""
-    return ("size",) if encoding.symmetric or given.scale is not None else ("positive", "negative")
+    return ("size",) if encoding.symmetric or encoding.scale_rule == GIVEN else ("positive", "negative")
 
 
-def divide(a: torch.Tensor, b: float) -> torch.Tensor:
-    """Some devices multiply by the reciprocal of a Python number."""
-    return a / a.new_full((), b)
+def prescale_correction(encoding: Encoding, geometry: Geometry, device: torch.device) -> torch.Tensor | None:
+    if encoding.prescale == 1:
+        return None
+    return torch.full(geometry.global_shape, 1 / encoding.prescale, dtype=torch.float32, device=device)
 
 
 def _power_bytes(amax: torch.Tensor, encoding: Encoding) -> torch.Tensor:
@@ -56,10 +68,8 @@ def _power_bytes(amax: torch.Tensor, encoding: Encoding) -> torch.Tensor:
 
 def _ratio(size: torch.Tensor, steps: float) -> torch.Tensor:
     """A subnormal scale is rounded up, or it would clip much of its block."""
-    scale = divide(size, steps)
-    return torch.where((scale < _TINY) & (size > 0), scale + _SMALLEST, scale).clamp(
-        max=torch.finfo(torch.float32).max
-    )
+    scale = two_level.divide(size, steps)
+    return torch.where((scale < _TINY) & (size > 0), scale + _SMALLEST, scale).clamp(max=two_level.LARGEST)
 
 
 def without_gaps(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
@@ -72,18 +82,62 @@ def without_gaps(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return blocking.regroup(part, groups, geometry.shape[-2], blocking.Slots(span), blocking.Slots(span))
 
 
-def choose(
-    extremes: Mapping[str, torch.Tensor], encoding: Encoding, given: Given, geometry: Geometry
+def _powers_of_two(
+    amax: torch.Tensor, wanted: torch.Tensor | None, encoding: Encoding, geometry: Geometry
 ) -> Scaling:
-    format, zero_point = encoding.format, None
-    amax = functools.reduce(torch.maximum, extremes.values())
+    """A wanted scale is rounded down."""
+    byte = (
+        _power_bytes(amax, encoding)
+        if wanted is None
+        else (wanted.contiguous().view(torch.int32) >> 23).clamp(0, NAN_SCALE - 1)
+    )
     finite = amax.isfinite()
+    factor = torch.where(
+        finite, _powers(amax.device)[NAN_SCALE - 1 - byte.long()] * encoding.prescale, math.nan
+    )
+    scales = torch.where(finite, byte, NAN_SCALE).to(torch.uint8)
+    return Scaling(
+        scales.contiguous(), None, prescale_correction(encoding, geometry, amax.device), factor.contiguous()
+    )
+
+
+def _two_level(
+    amax: torch.Tensor,
+    wanted: torch.Tensor | None,
+    encoding: Encoding,
+    geometry: Geometry,
+    errors: two_level.Errors,
+) -> Scaling:
+    group, largest = geometry.scale_groups(amax.device), amax.new_zeros(geometry.whole.scale_shape)
+    if amax.numel():
+        by_row = amax.nan_to_num(math.inf, math.inf).amax(-1, keepdim=True)
+        largest.scatter_reduce_(-2, group[:, None].expand(by_row.shape), by_row, "amax")
+    outer = two_level.global_scales(largest, encoding)
+    by_block = two_level.Global(*(part.index_select(-2, group) for part in outer))
+    scales, factor = two_level.block_scales(amax, wanted, by_block, encoding, errors)
+    return Scaling(
+        scales.contiguous(), None, blocking.from_grid(outer.decode, geometry.groups), factor.contiguous()
+    )
+
+
+def choose(
+    extremes: Mapping[str, torch.Tensor],
+    encoding: Encoding,
+    given: Given,
+    geometry: Geometry,
+    errors: two_level.Errors,
+) -> Scaling:
+    format, (wanted, zero_point) = (
+        encoding.format,
+        given.map_scales(lambda part: without_gaps(part, geometry))[:2],
+    )
+    amax = functools.reduce(torch.maximum, extremes.values())
     if format.is_mx:
-        scales = torch.where(finite, _power_bytes(amax, encoding), NAN_SCALE).to(torch.uint8)
-        return Scaling(scales, None, decode(scales, format))
-    if given.scale is not None:
-        scales = without_gaps(given.scale, geometry)
-        zero_point = None if given.zero_point is None else without_gaps(given.zero_point, geometry)
+        return _powers_of_two(amax, wanted, encoding, geometry)
+    if format.is_two_level:
+        return _two_level(amax, wanted, encoding, geometry, errors)
+    if wanted is not None:
+        scales = wanted
     elif encoding.symmetric:
         scales = _ratio(amax, encoding.target)
     else:  # The range includes zero, so that the zero point is a code. Halving keeps its width finite.
@@ -92,8 +146,8 @@ def choose(
         halves = extremes["positive"] / 2 + extremes["negative"] / 2
         scales = torch.where(width.isfinite(), _ratio(width, high - low), _ratio(halves, (high - low) / 2))
         zero_point = (low + (extremes["negative"] / scales).round()).clamp(low, high)
-    scales = torch.where(finite, scales, math.nan)
+    scales = torch.where(amax.isfinite(), scales, math.nan)
     usable = scales > 0
     if zero_point is not None:
         zero_point = torch.where(usable, zero_point, 0).to(torch.int8).contiguous()
-    return Scaling(scales.contiguous(), zero_point, torch.where(usable, scales, math.nan).contiguous())
+    return Scaling(scales.contiguous(), zero_point, None, torch.where(usable, scales, math.nan).contiguous())

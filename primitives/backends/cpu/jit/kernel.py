@@ -83,6 +83,8 @@ class Kernel:
         array = ir.GlobalVariable(self.module, content.type, self.module.get_unique_name("table"))
         array.initializer, array.global_constant, array.linkage = content, True, "private"
         base, lanes = Value(self.builder, self.builder.ptrtoint(array, I64)), indices.lanes or 1
+        if indices.lanes is None:
+            return self.load(base + indices.to(I64) * (width_of(scalar) // 8), scalar)
         step, size = width_of(indices.scalar) // 8, width_of(scalar) // 8
         positions, results = self.buffer(lanes * step), self.buffer(lanes * size)
         self.store(positions, indices)

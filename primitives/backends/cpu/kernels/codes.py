@@ -2,6 +2,7 @@
 
 import math
 
+from mxarray.core import noise
 from mxarray.core.elements import Element, HiFloat8, Integer, Minifloat
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
@@ -22,35 +23,54 @@ def _binades(k: Kernel, size: Value, element: Element) -> tuple[Value, Value, in
     return exponent, k.constant(I32, 0, size.lanes), element.precision
 
 
-def _goes_up(fraction: Value, negative: Value, vanished: Value, rounding: str) -> Value:
+def _goes_up(fraction: Value, negative: Value, vanished: Value, rounding: str, draws: Value | None) -> Value:
     """Whether a magnitude takes the code above. It has `vanished` if scaling flushed it to zero."""
+    if draws is not None:
+        return (fraction * 2.0**noise.BITS).to(I32) + draws >= 1 << noise.BITS
     if rounding == "away":
         return fraction >= 0.5
     return negative & ((fraction > 0) | vanished)
 
 
 def _magnitude_codes(
-    k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str
+    k: Kernel,
+    size: Value,
+    negative: Value,
+    nonzero: Value,
+    element: Element,
+    rounding: str,
+    draws: Value | None,
 ) -> Value:
     if isinstance(element, HiFloat8):
         if rounding in ("nearest", "away"):
             return hifloat8.nearest(size)
         code, above, fraction = hifloat8.neighbours(size.min(element.max))
-        return _goes_up(fraction, negative, size.equals(0) & nonzero, rounding).where(above, code)
+        return _goes_up(fraction, negative, size.equals(0) & nonzero, rounding, draws).where(above, code)
     size = size.min(-element.min)
     exponent, first, mantissa = _binades(k, size, element)
     if rounding == "nearest":
         # The sum's last place is one step, so the addition rounds, and its low bits are the code.
         return (size + (exponent + (23 - mantissa << 23) + first).view(F32)).view(I32).to(I8)
+    if draws is not None:  # in fixed point, the draw carries into the code as often as the fraction says
+        fixed = (size * ((254 + mantissa + noise.BITS << 23) - exponent).view(F32)).to(I32)
+        return (first + (fixed + draws >> noise.BITS)).to(I8)
     steps = size * ((254 + mantissa << 23) - exponent).view(F32)
     whole = steps.to(I32)
-    up = _goes_up(steps - whole.to(F32), negative, steps.equals(0) & nonzero, rounding)
+    up = _goes_up(steps - whole.to(F32), negative, steps.equals(0) & nonzero, rounding, draws)
     return (first + whole + up.to(I32)).to(I8)
 
 
-def encode(k: Kernel, size: Value, negative: Value, nonzero: Value, element: Element, rounding: str) -> Value:
+def encode(
+    k: Kernel,
+    size: Value,
+    negative: Value,
+    nonzero: Value,
+    element: Element,
+    rounding: str,
+    draws: Value | None,
+) -> Value:
     """The codes, one a byte, of scaled float32 magnitudes. `nonzero` holds where the input was not zero."""
-    code = _magnitude_codes(k, size, negative, nonzero, element, rounding)
+    code = _magnitude_codes(k, size, negative, nonzero, element, rounding, draws)
     if element.min < -element.max:  # only a negative value may take the last step
         code = (~negative & code.equals(int(-element.min))).where(int(element.max), code)
     if isinstance(element, Integer):

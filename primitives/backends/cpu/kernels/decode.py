@@ -8,8 +8,9 @@ import torch
 from mxarray.core.formats import Format
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, e8m0, floats
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
+from mxarray.primitives.backends.reference.two_level import LARGEST
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
 _SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
@@ -24,6 +25,7 @@ class Arguments(NamedTuple):
     """The distance between neighbouring tiles of a row. Only NZ data has them."""
     row_bytes: Any
     zero_points: Any
+    global_scales: Any
     first_matrix: Any
     live_rows: Any
     """Rows from here on decode to zero."""
@@ -41,10 +43,20 @@ class Arguments(NamedTuple):
 
 
 def source(
-    format: Format, spans: Spans, c0: int | None, has_zero_point: bool, dtype: torch.dtype, watch: bool
+    format: Format,
+    spans: Spans,
+    c0: int | None,
+    has_zero_point: bool,
+    has_global_scale: bool,
+    dtype: torch.dtype,
+    watch: bool,
 ) -> str:
     k = Kernel()
-    reader, a = ScaleReader(k, spans), k.arguments(Arguments)
+    reader, global_reader, a = (
+        ScaleReader(k, spans),
+        ScaleReader(k, Spans(None, None)),
+        k.arguments(Arguments),
+    )
     element, lanes, size = format.grid, spans.lanes, dtype.itemsize
     limit = torch.finfo(dtype).max if dtype.is_floating_point else 128
     has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
@@ -57,6 +69,8 @@ def source(
             k.clear(out, (a.right - a.left) * size)
         with k.when(row < a.live_rows):
             start = reader.start(a.first_matrix + matrix, row)
+            if has_global_scale:
+                outer = k.load(a.global_scales + global_reader.start(a.first_matrix + matrix, row) * 4, F32)
             data = a.data + (a.first_matrix + matrix) * a.matrix_bytes + row * a.row_bytes
 
             def body(column: Value, count: Value | None) -> None:
@@ -68,11 +82,14 @@ def source(
                 )
                 if has_zero_point:
                     elements -= reader.load(a.zero_points, I8, start, column, count).to(F32)
-                if format.is_mx:
-                    exact = elements * e8m0.value(reader.load(a.scales, I8, start, column, count).to(I32))
-                else:  # a NaN's payload could carry into its sign when it is rounded
-                    scale = reader.load(a.scales, F32, start, column, count)
-                    exact = elements * scale.equals(scale).where(scale, math.nan)
+                is_float = format.scale is torch.float32
+                scale = reader.load(a.scales, F32 if is_float else I8, start, column, count)
+                scale = scale if is_float else scales.value(k, scale, format)
+                if has_global_scale:
+                    scale = (scale * outer).min(LARGEST).max(-LARGEST)
+                if is_float or has_global_scale:
+                    scale = floats.plain_nan(scale)
+                exact = elements * scale
                 values = exact.min(limit).max(-limit)
                 if has_infinity:
                     values = elements.abs().equals(math.inf).where(exact, values)

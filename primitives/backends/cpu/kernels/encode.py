@@ -1,55 +1,107 @@
-"""The kernel that encodes under scales that are already known."""
+"""The kernels that work under scales that are already known: one encodes, one sums each block's errors."""
 
 from typing import Any, NamedTuple
 
 import torch
 
 from mxarray.core.encoding import Encoding
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I32, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
-from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans, Tile
+from mxarray.primitives.backends.cpu.kernels.noise import Noise
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
+from mxarray.primitives.backends.reference.two_level import full_range
 
 
 class Arguments(NamedTuple):
     data: Any
     row_bytes: Any
-    divisors: Any
     zero_points: Any
 
 
-def source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
-    tile, element = Tile(dtype, spans.lanes), encoding.format.grid
-    k = tile.k
-    reader, a = ScaleReader(k, spans), k.arguments(Arguments)
-    with k.loop(tile.top, tile.bottom) as row:
-        source, target, start = (
-            tile.source(row),
-            tile.row(a.data, row, a.row_bytes),
-            reader.start(tile.matrix, row),
+class ErrorArguments(NamedTuple):
+    """float32, in the shape of the scales."""
+
+    out: Any
+    scales: Any
+    global_maxima: Any
+
+
+class _Encoder(Tile):
+    """Its arguments go on with `Seeds`, a `ScaleGrid` and the address of the factors."""
+
+    def __init__(self, encoding: Encoding, spans: Spans, dtype: torch.dtype) -> None:
+        super().__init__(dtype, spans.lanes)
+        self.encoding, self.element = encoding, encoding.format.grid
+        self.noise, self.reader, self.factors = (
+            Noise(self, encoding),
+            ScaleReader(self.k, spans),
+            self.k.argument(),
         )
+
+    def codes(
+        self, bits: Value, row: Value, start: Value, column: Value, count: Value | None, zero_points: Any
+    ) -> Value:
+        k, dtype, encoding = self.k, self.dtype, self.encoding
+        factor = self.reader.load(self.factors, F32, start, column, count)
+        usable = factor > 0
+        if encoding.symmetric:
+            bits, factor = usable.where(bits, 0), usable.where(factor, 1)
+            size = floats.magnitude(bits, dtype)
+            values = floats.widen(size, dtype)
+            scaled = values / factor if encoding.format.scale is torch.float32 else values * factor
+            negative, nonzero = bits < 0, size.differs(0)
+        else:
+            zero_point = self.reader.load(zero_points, I8, start, column, count).to(F32)
+            usable = usable if count is None else usable & (k.iota(self.lanes) < count.to(I32))
+            values = usable.where(floats.widen(bits, dtype) / factor + zero_point, 0)
+            scaled, negative, nonzero = values.abs(), values < 0, values.differs(0)
+        return codes.encode(
+            k, scaled, negative, nonzero, self.element, encoding.rounding, self.noise.at(row, column)
+        )
+
+
+def source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
+    tile = _Encoder(encoding, spans, dtype)
+    k = tile.k
+    a = k.arguments(Arguments)
+    with k.loop(tile.top, tile.bottom) as row:
+        source, target = tile.source(row), tile.row(a.data, row, a.row_bytes)
+        start = tile.reader.start(tile.matrix, row)
 
         def body(column: Value, count: Value | None) -> None:
             tile.prefetch(source, column + tile.tiling.columns)
-            bits, divisor = (
-                tile.load(source, column, count),
-                reader.load(a.divisors, F32, start, column, count),
-            )
-            usable = divisor > 0
-            if encoding.symmetric:
-                bits = usable.where(bits, 0)
-                size = floats.magnitude(bits, dtype)
-                scaled, negative, nonzero = (
-                    floats.widen(size, dtype) / usable.where(divisor, 1),
-                    bits < 0,
-                    size.differs(0),
-                )
-            else:
-                zero_point = reader.load(a.zero_points, I8, start, column, count).to(F32)
-                usable = usable if count is None else usable & (k.iota(tile.lanes) < count.to(I32))
-                value = usable.where(floats.widen(bits, dtype) / divisor + zero_point, 0)
-                scaled, negative, nonzero = value.abs(), value < 0, value.differs(0)
-            result = codes.encode(k, scaled, negative, nonzero, element, encoding.rounding)
-            codes.store_codes(k, target, column, result, element.storage_bits, count)
+            result = tile.codes(tile.load(source, column, count), row, start, column, count, a.zero_points)
+            codes.store_codes(k, target, column, result, tile.element.storage_bits, count)
 
         k.vectors(tile.left, tile.right, tile.lanes, body)
+    return k.finish()
+
+
+def errors_source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
+    """Sums run down the rows of a block, then along its columns, one element at a time."""
+    tile, span = _Encoder(encoding, spans, dtype), spans.columns or 1
+    k, reader, piece = tile.k, tile.reader, PIECE // span * span
+    a, sums = k.arguments(ErrorArguments), k.buffer((PIECE + LANES) * 4)
+    with k.loop(tile.top, tile.bottom, spans.rows or 1) as top, k.loop(tile.left, tile.right, piece) as left:
+        right, start = (left + piece).min(tile.right), reader.start(tile.matrix, top)
+        runs = (right - left + span - 1) // span
+        k.clear(sums, (runs * span + LANES) * 4)
+        with k.loop(top, (top + (spans.rows or 1)).min(tile.bottom)) as row:
+            source = tile.source(row)
+
+            def body(column: Value, count: Value | None) -> None:
+                bits = tile.load(source, column, count)
+                rounded = codes.decode(
+                    k, tile.codes(bits, row, start, column, count, 0).to(I16), tile.element
+                )
+                scale, amax = (reader.load(base, F32, start, column, count) for base in a[1:])
+                error = floats.widen(bits, dtype) - rounded * scale * amax / full_range(encoding)
+                error = error.abs() if encoding.scale_rule.endswith("abs") else error * error
+                slot = sums + (column - left) * 4
+                k.store(slot, k.load(slot, F32, tile.lanes) + error)
+
+            k.vectors(left, right, tile.lanes, body)
+        with k.loop(0, runs) as run:
+            terms = [k.load(sums + (run * span + i) * 4, F32) for i in range(span)]
+            k.store(a.out + (start + left // span + run) * 4, sum(terms[1:], terms[0]))
     return k.finish()

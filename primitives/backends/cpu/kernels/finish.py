@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, Value
 from mxarray.primitives.backends.cpu.kernels import floats
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES
 
@@ -34,11 +34,8 @@ def source(sums_dtype: torch.dtype, dtype: torch.dtype) -> str:
         else:
             values = floats.widen(floats.load_bits(k, sums, column, sums_dtype, LANES, count), sums_dtype)
         scales = floats.load_bits(k, a.column_scales, column, torch.float32, LANES, count).view(F32)
-        values = values * scales * row_scale
-        values = values.equals(values).where(
-            values, k.constant(I32, 0x7FC00000).view(F32)
-        )  # a payload could carry
-        k.store(out + column * size, floats.narrow(values, dtype), None if count is None else count * size)
+        result = floats.narrow(values * scales * row_scale, dtype, any_nan=True)
+        k.store(out + column * size, result, None if count is None else count * size)
 
     k.vectors(0, a.width, LANES, body)
     return k.finish()

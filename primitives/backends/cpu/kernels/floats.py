@@ -1,5 +1,7 @@
 """Vectors of torch's float dtypes, which memory holds as integer bits."""
 
+import math
+
 import torch
 
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
@@ -30,8 +32,15 @@ def widen(bits: Value, dtype: torch.dtype) -> Value:
     return (bits.to(I32) << 16 if dtype == torch.bfloat16 else bits).view(F32)
 
 
-def narrow(values: Value, dtype: torch.dtype) -> Value:
-    """Round float32 to nearest, ties to even."""
+def plain_nan(values: Value) -> Value:
+    """A NaN's payload could carry into its sign when it is rounded."""
+    return values.equals(values).where(values, math.nan)
+
+
+def narrow(values: Value, dtype: torch.dtype, any_nan: bool = False) -> Value:
+    """Round float32 to nearest, ties to even. Without `any_nan`, a NaN's low 16 bits must be zero."""
+    if any_nan and dtype == torch.bfloat16:
+        values = plain_nan(values)
     if dtype == torch.int8:
         return values.to(I32).to(I8)
     if dtype == torch.float16:

@@ -1,4 +1,4 @@
-"""The fused kernel for MX blocks along one axis.
+"""The fused kernel for one-byte scales along one axis.
 
 On each piece of its tile it finds the block maxima, turns them into scales a vector at a time, and encodes.
 """
@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.encoding import Encoding
-from mxarray.core.formats import NAN_SCALE, Format
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, Value
-from mxarray.primitives.backends.cpu.kernels import codes, e8m0, floats
-from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, Spans, Tile
+from mxarray.core.encoding import GIVEN, Encoding
+from mxarray.primitives.backends.cpu.jit.vector import F32, Value
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.kernels.noise import Noise
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
 
 class Arguments(NamedTuple):
+    """They follow `Seeds` and the `ScaleGrid` of the global scales."""
+
+    encode_scales: Any
+    decode_scales: Any
     data: Any
     row_bytes: Any
     scales: Any
@@ -22,14 +26,16 @@ class Arguments(NamedTuple):
     scale_columns: Any
 
 
-def takes(format: Format) -> bool:
-    return format.is_mx and format.run > 0
+def takes(encoding: Encoding) -> bool:
+    by_maximum = encoding.scale_rule != GIVEN and not encoding.compares_errors
+    return by_maximum and encoding.format.scale_dtype == torch.uint8 and encoding.format.run > 0
 
 
 class _Quantize(Tile):
     def __init__(self, encoding: Encoding, dtype: torch.dtype) -> None:
         self.encoding, self.element, self.block = encoding, encoding.format.grid, encoding.format.run
         super().__init__(dtype, Spans(1, self.block).lanes if encoding.axis == -1 else LANES)
+        self.noise, self.outer = Noise(self, encoding), ScaleReader(self.k, Spans(None, None))
         self.a = self.k.arguments(Arguments)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (self.k.buffer((PIECE + LANES) * 4) for _ in range(3))
@@ -40,17 +46,22 @@ class _Quantize(Tile):
     def sizes(self, source: Value, column: Value, count: Value | None) -> Value:
         return floats.magnitude(self.load(source, column, count), self.dtype)
 
-    def scale(self, scale_row: Value, first: Value, total: Value) -> None:
+    def scale(self, row: Value, scale_row: Value, first: Value, total: Value) -> None:
         """Turn the first `total` maxima into scales."""
         k, a, size = self.k, self.a, self.dtype.itemsize
-        scales = a.scales + (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
+        if self.encoding.format.is_two_level:
+            outer = [k.load(base + self.outer.start(self.matrix, row) * 4, F32) for base in a[:2]]
+        target = a.scales + (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
 
         def body(i: Value, count: Value | None) -> None:
             amax = floats.widen(k.load(self.maxima + i * size, self.bits, LANES), self.dtype)
-            byte = e8m0.choose(amax, self.encoding)
-            k.store(scales + i, byte.to(I8), count)
-            k.store(self.inverses + i * 4, e8m0.inverse(byte))
-            k.store(self.masks + i * size, byte.differs(NAN_SCALE).to(self.bits, signed=True))
+            if self.encoding.format.is_two_level:
+                choice = scales.two_level(k, amax, outer[0], outer[1], self.encoding)
+            else:
+                choice = scales.powers_of_two(amax, self.encoding)
+            k.store(target + i, choice.byte, count)
+            k.store(self.inverses + i * 4, choice.multiplier)
+            k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))
 
         k.vectors(0, total, LANES, body)
 
@@ -59,12 +70,27 @@ class _Quantize(Tile):
         return inverse, self.k.load(self.masks + index * self.dtype.itemsize, self.bits, lanes)
 
     def encode(
-        self, source: Value, target: Value, column: Value, count: Value | None, inverse: Value, mask: Value
+        self,
+        row: Value,
+        source: Value,
+        target: Value,
+        column: Value,
+        count: Value | None,
+        inverse: Value,
+        mask: Value,
     ) -> None:
         bits = self.load(source, column, count) & mask
         size = floats.magnitude(bits, self.dtype)
         scaled = floats.widen(size, self.dtype) * inverse
-        result = codes.encode(self.k, scaled, bits < 0, size.differs(0), self.element, self.encoding.rounding)
+        result = codes.encode(
+            self.k,
+            scaled,
+            bits < 0,
+            size.differs(0),
+            self.element,
+            self.encoding.rounding,
+            self.noise.at(row, column),
+        )
         codes.store_codes(self.k, target, column, result, self.element.storage_bits, count)
 
     def along_rows(self) -> None:
@@ -104,12 +130,12 @@ class _Quantize(Tile):
 
                 def body(column: Value, count: Value | None) -> None:
                     self.prefetch(source, self.tiling.columns + column)
-                    self.encode(source, target, column, count, *factors)
+                    self.encode(row, source, target, column, count, *factors)
 
                 each_vector(body)
 
             blocks(measure)
-            self.scale(row, start // block, (stop - start + block - 1) // block)
+            self.scale(row, row, start // block, (stop - start + block - 1) // block)
             blocks(write)
 
     def along_columns(self) -> None:
@@ -125,7 +151,7 @@ class _Quantize(Tile):
                     k.store(slot, k.load(slot, self.bits, LANES).max(self.sizes(source, column, count)))
 
                 k.vectors(start, stop, LANES, measure)
-            self.scale(self.band, start, stop - start)
+            self.scale(self.top, self.band, start, stop - start)
             with k.loop(self.top, self.bottom) as row:
                 source, target = self.source(row), self.target(row)
 
@@ -133,7 +159,7 @@ class _Quantize(Tile):
 
                 def write(column: Value, count: Value | None) -> None:
                     self.prefetch(next_band, column)
-                    self.encode(source, target, column, count, *self.factors(column - start, LANES))
+                    self.encode(row, source, target, column, count, *self.factors(column - start, LANES))
 
                 k.vectors(start, stop, LANES, write)
 

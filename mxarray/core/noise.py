@@ -1,0 +1,45 @@
+"""The random bits of stochastic rounding and keyed signs. Every backend computes this very function.
+
+An element's bits depend on the key, on which run along the blocked axis it lies in, and on its place in that
+run. So they do not depend on threads or tiles, nor on whether the matrix is stored transposed.
+"""
+
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T", int, torch.Tensor)
+
+BITS = 16
+RUN_STEP, PLACE_STEP = 0x61C88647, 0x2545F491
+# Chris Wellons's lowbias32 hash. Its second multiplier is written as a signed word, so products fit in int64.
+MULTIPLIERS = (0x7FEB352D, 0x846CA68B - 2**32)
+_WORD = 0xFFFFFFFF
+
+
+def _mix(word: T) -> T:
+    """The top bits of the result are the good ones."""
+    word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
+    return (word ^ word >> 15) * MULTIPLIERS[1] & _WORD
+
+
+def seeds(first: T, second: T) -> tuple[T, T]:
+    """Two well-mixed words from those of a key, which may be a small seed."""
+    a = _mix(_mix(first + RUN_STEP & _WORD) ^ second & _WORD)
+    return a, _mix(_mix(second + PLACE_STEP & _WORD) + a & _WORD ^ first & _WORD)
+
+
+def draw(key: torch.Tensor, run: torch.Tensor, place: torch.Tensor) -> torch.Tensor:
+    """Uniform integers of `BITS` bits."""
+    a, b = seeds(key[0], key[1])
+    word = ((run & _WORD) * RUN_STEP + a ^ (place & _WORD) * PLACE_STEP + b) & _WORD
+    return _mix(word) >> 32 - BITS
+
+
+def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int) -> torch.Tensor:
+    """One draw for each element of a stack of matrices that is blocked along `axis`."""
+    runs = torch.Size(1 if i == len(shape) + axis else length for i, length in enumerate(shape))
+    place = torch.arange(shape[axis], device=key.device)
+    return draw(
+        key, torch.arange(runs.numel(), device=key.device).view(runs), place if axis == -1 else place[:, None]
+    )

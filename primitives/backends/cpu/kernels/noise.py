@@ -1,0 +1,39 @@
+"""Vector code for `mxarray.core.noise`."""
+
+from typing import Any, NamedTuple
+
+from mxarray.core import noise
+from mxarray.core.encoding import Encoding
+from mxarray.primitives.backends.cpu.jit.vector import I32, Value
+from mxarray.primitives.backends.cpu.kernels.tiles import Tile
+
+
+class Seeds(NamedTuple):
+    run: Any
+    place: Any
+
+
+class Noise:
+    """Takes `Seeds` from the arguments, which a deterministic rounding leaves unused."""
+
+    def __init__(self, tile: Tile, encoding: Encoding) -> None:
+        self._tile, self._encoding, self._seeds = tile, encoding, tile.k.arguments(Seeds)
+
+    def at(self, row: Value, column: Value) -> Value | None:
+        """The draws for a vector that starts at `column`."""
+        if self._encoding.rounding != "stochastic":
+            return None
+        tile, along_rows = self._tile, self._encoding.axis == -1
+        run = (
+            tile.matrix * tile.tiling.rows + row if along_rows else tile.matrix * tile.tiling.columns + column
+        )
+        runs = (run * noise.RUN_STEP + self._seeds.run).to(I32)
+        places = ((column if along_rows else row) * noise.PLACE_STEP + self._seeds.place).to(I32)
+        if along_rows:
+            places += tile.k.iota(tile.lanes) * noise.PLACE_STEP
+        else:
+            runs += tile.k.iota(tile.lanes) * noise.RUN_STEP
+        word = runs ^ places
+        word = (word ^ word >> 16) * noise.MULTIPLIERS[0]
+        result: Value = (word ^ word >> 15) * noise.MULTIPLIERS[1] >> 32 - noise.BITS
+        return result

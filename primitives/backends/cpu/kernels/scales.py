@@ -1,0 +1,65 @@
+"""Vector code that chooses and decodes one-byte scales: E8M0, and E4M3 under a global scale."""
+
+import math
+from typing import NamedTuple
+
+from mxarray.core.elements import e4m3
+from mxarray.core.encoding import Encoding, float32
+from mxarray.core.formats import NAN_SCALE, Format
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
+from mxarray.primitives.backends.cpu.kernels import codes
+from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
+from mxarray.primitives.backends.reference.two_level import LARGEST
+
+_ONE = 1 << 23
+
+
+class Choice(NamedTuple):
+    byte: Value
+    multiplier: Value
+    """Finite, also where the block is not `usable`."""
+    usable: Value
+
+
+def _power(byte: Value) -> Value:
+    return (byte << 23).max(_ONE >> 1).view(F32)
+
+
+def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
+    bits = exponent = amax.view(I32)
+    (fraction, top), rule = math.frexp(encoding.target), encoding.scale_rule
+    if rule != "floor":
+        if top == 1:  # only then does the top binade of the subnormals matter: normalise it
+            exponent = (bits < _ONE).where((bits * 2 - _ONE).max(0), bits)
+        largest_fraction = int(fraction * 2 * _ONE) - _ONE
+        # The addition carries into the exponent exactly when the rule steps up.
+        exponent += (
+            _ONE - 1 - largest_fraction if rule == "round_up" else _ONE >> encoding.format.grid.precision + 1
+        )
+    byte, usable = ((exponent >> 23) - (top - 1)).max(0).min(NAN_SCALE - 1), bits < INFINITY_BITS
+    inverse = _power(NAN_SCALE - 1 - byte)
+    return Choice(
+        usable.where(byte, NAN_SCALE).to(I8),
+        inverse if encoding.prescale == 1 else inverse * encoding.prescale,
+        usable,
+    )
+
+
+def two_level(k: Kernel, amax: Value, encode: Value, decode: Value, encoding: Encoding) -> Choice:
+    usable = (encode > 0).splat(amax.lanes)
+    wanted, never = (
+        usable.where(amax * (encode * float32(1 / encoding.target)), 0),
+        k.constant(I8, 0, amax.lanes) < 0,
+    )
+    byte = codes.encode(k, wanted, never, never, e4m3, "nearest", None)
+    multiplier = (1 / (codes.decode(k, byte.to(I16), e4m3) * decode)).min(LARGEST)
+    return Choice(byte, usable.where(multiplier, 0), usable)
+
+
+def value(k: Kernel, byte: Value, format: Format) -> Value:
+    if format.is_mx:
+        return byte.equals(NAN_SCALE).where(math.nan, _power(byte.to(I32)))
+    if byte.lanes is None:
+        return k.lookup(F32, [e4m3.value(code) for code in range(256)], byte)
+    return codes.decode(k, byte.to(I16), e4m3)

@@ -1,0 +1,47 @@
+"""Which values a quantization clipped."""
+
+import torch
+
+from mxarray.core import packing
+from mxarray.core.errors import check_float_tensor
+from mxarray.core.tensor import QuantizedTensor, evolve, stored
+from mxarray.core.validation import check_quantized, check_same_device
+from mxarray.primitives import layouts
+from mxarray.primitives.axes import zero_past_groups
+from mxarray.primitives.dequantize import dequantize
+from mxarray.transforms.autograd import unlinked
+from mxarray.transforms.tracing import traceable
+
+# A scale that maps a block's maximum onto the last code can miss it by a few roundings.
+_SLACK = 1 + 2.0**-20
+
+
+def _limit(q: QuantizedTensor, value: float) -> torch.Tensor:
+    """What `q` would decode to if every code had this value."""
+    element = q.format.grid
+    code = next(code for code in range(1 << element.bits) if element.value(code) == value)
+    row = packing.pack(
+        torch.full(q.shape[-1:], code, dtype=torch.uint8, device=q.device), element.storage_bits
+    )
+    return dequantize(evolve(q, data=torch.zeros_like(q.data) + row), torch.float32) * _SLACK
+
+
+@traceable
+def clipped(x: torch.Tensor, q: QuantizedTensor) -> torch.Tensor:
+    """A bool mask of the values of `x` that lie outside the range of their scale in `q`, its quantization."""
+    check_float_tensor("clipped", "x", x)
+    check_quantized("clipped", q)
+    check_same_device("clipped", x=x, q=q)
+    if x.shape != q.shape:
+        raise ValueError(f"clipped: needs the source of q, of shape {tuple(q.shape)}, got {tuple(x.shape)}.")
+    flat, values, element = (
+        layouts.row_major(unlinked(stored(q))),
+        (x.mT if q.transposed else x).detach(),
+        q.format.grid,
+    )
+    if element.min == -element.max:
+        mask = values.abs() > _limit(flat, element.max)
+    else:
+        mask = (values > _limit(flat, element.max)) | (values < _limit(flat, element.min))
+    mask = zero_past_groups(mask, q.groups).bool()
+    return mask.mT if q.transposed else mask
