@@ -4,6 +4,7 @@ from mxarray.core import startup as _startup  # noqa: F401  (before anything imp
 
 # isort: split
 from mxarray import random, recipes
+from mxarray.checking import check_vjp
 from mxarray.core import tensor as _tensor
 from mxarray.core.elements import Minifloat, e1m2, e2m1, e2m3, e3m2, e4m3, e5m2, hif8, int4, int8
 from mxarray.core.errors import CapabilityError, FallbackWarning
@@ -60,6 +61,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "backend",
+    "check_vjp",
     "clipped",
     "custom_vjp",
     "dequantize",

@@ -72,18 +72,23 @@ nvfp4 = Recipe(
     dgrad=Dot(_noisy, formats.nvfp4_2d),
     wgrad=Dot(formats.nvfp4, _noisy, _turn16),
 )
-"""NVIDIA's pretraining recipe (arXiv 2509.25149)."""
+"""NVIDIA's pretraining recipe (arXiv 2509.25149), as `NVFP4BlockScaling` in NVIDIA/TransformerEngine."""
 
 _best_rows, _best_tiles = (Quantizer(format, "four_over_six") for format in (formats.nvfp4, formats.nvfp4_2d))
+_best_noisy = _best_rows.replace(rounding="stochastic")
 
-nvfp4_four_over_six = nvfp4.replace(forward=Dot(_best_rows, _best_tiles), dgrad=Dot(_noisy, _best_tiles))
-"""`nvfp4` with Four Over Six (arXiv 2512.02010) on the operands that are neither rotated nor gradients."""
+nvfp4_four_over_six = Recipe(
+    forward=Dot(_best_rows, _best_tiles),
+    dgrad=Dot(_best_noisy, _best_tiles),
+    wgrad=Dot(_best_rows, _best_noisy, _turn16),
+)
+"""`nvfp4` with Four Over Six (arXiv 2512.02010) on all six operands, as in mit-han-lab/fouroversix."""
 
 _unclipped = Quantizer(formats.mxfp4, rounding="stochastic", prescale=0.75)
-_unbiased = Dot(_unclipped, _unclipped, Hadamard(32, "keyed"))
+_unbiased = Dot(_unclipped, _unclipped, Hadamard(64, "keyed"))
 
 mxfp4_unbiased = Recipe(Dot(None, None), _unbiased, _unbiased)
-"""Training LLMs with MXFP4 (arXiv 2502.20586): only the backward pass is quantized."""
+"""Training LLMs with MXFP4 (arXiv 2502.20586), as in amazon-science/mxfp4-llm: only the backward pass."""
 
 
 def _gaussian_scale(blocks: torch.Tensor) -> torch.Tensor:
@@ -92,12 +97,13 @@ def _gaussian_scale(blocks: torch.Tensor) -> torch.Tensor:
 
 
 _quest = Quantizer(formats.mxfp4, _gaussian_scale)
+_backward = _unbiased.replace(rotation=Hadamard(32, "keyed"))
 
-quartet = Recipe(Dot(_quest, _quest, Hadamard(32)), _unbiased, _unbiased, requantize=True, clip_mask=True)
-"""Quartet (arXiv 2505.14669)."""
+quartet = Recipe(Dot(_quest, _quest, Hadamard(32)), _backward, _backward, requantize=True, clip_mask=True)
+"""Quartet (arXiv 2505.14669), with the settings of `main_setup.sh` in IST-DASLab/Quartet."""
 
 _eden = Eden(Quantizer(formats.nvfp4, target_max=6 / (0.93 * 17 / 16), scale_max=256), 128)
 _corrected = Dot(_eden, _eden, Hadamard(128, "keyed"))
 
 quartet2 = Recipe(Dot(_best_rows, _best_rows), _corrected, _corrected, requantize=True)
-"""Quartet II (arXiv 2601.22813)."""
+"""Quartet II (arXiv 2601.22813), after `schemes/quartet_2.py` in IST-DASLab/Quartet-II."""
