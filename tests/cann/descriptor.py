@@ -58,6 +58,10 @@ class Descriptor:
         packed = flat[0::2] | flat[1::2] << 4 if elements.bits(self.dtype) == 4 else flat
         self._bytes()[:] = packed.view(np.uint8)
 
+    def memory(self):
+        """The elements of a contiguous ND tensor as flat unsigned integers, to be changed in place."""
+        return self._load()[self.offset : self.offset + math.prod(self.shape)]
+
     def _bytes(self):
         size = math.prod(self.storage) * elements.bits(self.dtype) // 8
         return np.frombuffer((ctypes.c_char * size).from_address(self.address), np.uint8)

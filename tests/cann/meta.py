@@ -13,6 +13,8 @@ OPERATORS = [
     "npu_dynamic_quant",
     "npu_grouped_dynamic_mx_quant",
     "npu_grouped_matmul",
+    "npu_mla_prolog_v3",
+    "npu_mla_prolog_v3_functional",
     "npu_quant_matmul",
     "npu_quantize",
     "npu_trans_quant_param",

@@ -11,6 +11,7 @@ from tests.cann.kernels import (
     copy,
     format_cast,
     grouped_matmul,
+    mla_prolog,
     mx_quant,
     packed_scale,
     quant_matmul,
@@ -100,6 +101,16 @@ ENTRY_POINTS = {
     "GroupedMatmulV4": _grouped_matmul(""),
     "GroupedMatmulV5": _grouped_matmul("tuning_config:ints"),
     "GroupedMatmulWeightNz": _grouped_matmul("tuning_config:ints quant_group_size:int"),
+    "MlaPrologV3WeightNz": EntryPoint(
+        mla_prolog.mla_prolog,
+        "token_x weight_dq weight_uq_qr weight_uk weight_dkv_kr gamma_cq gamma_ckv rope_sin rope_cos "
+        "kv_cache kr_cache cache_index dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr "
+        "dequant_scale_w_dkv_kr quant_scale_ckv quant_scale_ckr smooth_scales_cq actual_seq_len "
+        "k_nope_clip_alpha epsilon_cq:double epsilon_ckv:double cache_mode:str weight_quant_mode:int "
+        "kv_cache_quant_mode:int query_quant_mode:int ckvkr_repo_mode:int quant_scale_repo_mode:int "
+        "tile_size:int qc_qr_scale:double kc_scale:double "
+        "query query_rope dequant_scale_q_nope query_norm dequant_scale_q_norm",
+    ),
     "QuantMatmulV5": _QUANT_MATMUL,
     "QuantMatmulWeightNz": _QUANT_MATMUL,
 }
