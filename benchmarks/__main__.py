@@ -1,8 +1,13 @@
 """Every benchmark, in one run."""
 
-from benchmarks import first_call, harness, project, quantize, scaled
+from benchmarks import first_call, harness, nvfp4, project, quantize, scaled
 
 if __name__ == "__main__":
     harness.main(
-        quantize.measure, scaled.quantizing, scaled.integer_product, project.measure, first_call.measure
+        quantize.measure,
+        scaled.quantizing,
+        scaled.integer_product,
+        nvfp4.measure,
+        project.measure,
+        first_call.measure,
     )

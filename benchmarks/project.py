@@ -20,6 +20,7 @@ class Case(NamedTuple):
 CASES = [
     Case("mxfp8", experts=8, tokens=4096, k=2048, n=1408, target=1.6),
     Case("mxfp8", experts=32, tokens=3584, k=1024, n=1024, target=2),
+    Case("nvfp4", experts=8, tokens=4096, k=2048, n=1408, target=2),
 ]
 
 

@@ -81,14 +81,11 @@ def test_four_times_the_keys_halve_the_error_unless_biased(name):
         assert check.biased[gradient] == biased
 
 
-@pytest.mark.parametrize(
-    ("name", "counts", "biased"),
-    [("quartet", [70, 0, 21], False), ("quartet2", [96, 0, 32], False), ("quartet2", [70, 0, 21], True)],
-)
-def test_only_eden_is_biased_by_a_groups_short_last_runs(name, counts, biased):
-    x, w, groups = torch.randn(128, 64), torch.randn(3, 64, 32), mx.Groups.from_counts(counts)
+@pytest.mark.parametrize("name", ["quartet", "quartet2"])
+def test_short_last_runs_bring_no_bias(name):
+    x, w, groups = torch.randn(128, 70), torch.randn(3, 70, 45), mx.Groups.from_counts([70, 0, 21])
     check = mx.check_vjp(getattr(mx.recipes, name), x, w, groups=groups, against="quantized")
-    assert check.biased == {"x": False, "w": biased}
+    assert check.biased == {"x": False, "w": False}
 
 
 # The statements below work on float64 matrices, along the last axis.

@@ -108,6 +108,16 @@ def scale_index(length: int, block: Span, groups: Groups | None, device: torch.d
     return torch.where(live_rows(groups, length)[:, 0], index, 0)
 
 
+def places(length: int, groups: Groups | None, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each position along an axis, its place in its group and that group's size."""
+    position = torch.arange(length, device=device)
+    if groups is None:
+        return position, torch.full_like(position, length)
+    edges = torch.nn.functional.pad(bounded_ends(groups, length), (1, 0))
+    group = scale_index(length, None, groups, device)
+    return position - edges[group], edges[group + 1] - edges[group]
+
+
 def slot_groups(groups: Groups, rows: int, block: Span) -> torch.Tensor:
     """The group of each scale along a split axis. A gap goes with the group before it."""
     numbers = torch.arange(len(groups), device=groups.device)

@@ -119,3 +119,22 @@ def test_a_grouped_step_is_native_and_never_waits(name, calls):
     with mx.backend("npu"):
         mx.project(x, w.mT, groups, getattr(mx.recipes, name)).sum().backward()
     assert calls.kernels.names.count("GroupedMatmul") == 3 and not calls.reads
+
+
+def test_nvfp4_is_decoded_to_bfloat16_for_the_grouped_matmul(calls):
+    groups = mx.Groups.from_counts([20, 0, 19])
+    a, b = (
+        mx.quantize(varied(40, 48).bfloat16(), mx.nvfp4, groups=groups),
+        mx.quantize(varied(3, 48, 32), mx.nvfp4_2d),
+    )
+    found, exact = (
+        on_device(a, b, groups, product=mx.grouped_matmul),
+        mx.grouped_matmul(a, b, groups, torch.float32),
+    )
+    torch.testing.assert_close(found.float(), exact, rtol=2**-7, atol=exact.abs().max().item() * 1e-6)
+    (call,) = calls.kernels
+    assert (call.name, call.args["x"][0].dtype, call.args["weight"][0].dtype) == (
+        "GroupedMatmul",
+        "BF16",
+        "BF16",
+    )

@@ -21,11 +21,7 @@ def rotate(
     values = zero_past_groups(x, groups).float().transpose(axis, -1)
     length, size = values.shape[-1], len(signs)
     position = torch.arange(length, device=x.device)
-    place, extent = position, torch.full_like(position, length)
-    if groups is not None and axis == -2:
-        edges = torch.nn.functional.pad(blocking.bounded_ends(groups, length), (1, 0))
-        group = blocking.scale_index(length, None, groups, x.device)
-        place, extent = position - edges[group], edges[group + 1] - edges[group]
+    place, extent = blocking.places(length, groups if axis == -2 else None, x.device)
     factor, sign = torch.ones(length, dtype=torch.float32, device=x.device), signs[place % size]
     values = values if inverse else values * sign
     for half in (1 << stage for stage in range(size.bit_length() - 1)):
