@@ -1,6 +1,6 @@
 """Every benchmark, in one run."""
 
-from benchmarks import first_call, harness, nvfp4, project, quantize, scaled
+from benchmarks import first_call, harness, mla, nvfp4, project, quantize, scaled
 
 if __name__ == "__main__":
     harness.main(
@@ -9,5 +9,7 @@ if __name__ == "__main__":
         scaled.integer_product,
         nvfp4.measure,
         project.measure,
+        mla.speed,
+        mla.donation,
         first_call.measure,
     )

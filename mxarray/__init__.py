@@ -26,6 +26,9 @@ from mxarray.core.formats import (
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, NZ
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.mla.cache import MLACache
+from mxarray.mla.prolog import mla_prolog
+from mxarray.mla.weights import MLAWeights
 from mxarray.prepared import PreparedWeight, prepare
 from mxarray.primitives.backends.selection import backend
 from mxarray.primitives.layouts import portable as _portable
@@ -55,6 +58,8 @@ __all__ = [
     "Format",
     "Groups",
     "Hadamard",
+    "MLACache",
+    "MLAWeights",
     "Minifloat",
     "PreparedWeight",
     "QuantizedTensor",
@@ -79,6 +84,7 @@ __all__ = [
     "int8",
     "jit",
     "matmul",
+    "mla_prolog",
     "mxfp4",
     "mxfp6_e2m3",
     "mxfp6_e3m2",

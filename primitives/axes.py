@@ -1,5 +1,6 @@
 """Backends see matrices blocked along one of their two axes. These functions bring the rest to that form."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -36,6 +37,19 @@ def as_one_matrix(a: T) -> T | None:
     if a.ndim == 2:
         return a
     return map_parts(lambda part: part.flatten(0, a.ndim - 2), a) if own_axes(a) == 1 else None
+
+
+def reshape_rows(value: T, shape: Sequence[int], count: int) -> T:
+    """Replace the first `count` axes, which no scale or layout involves, by `shape`."""
+    if tuple(shape) == value.shape[:count]:
+        return value
+
+    def reshape(part: torch.Tensor) -> torch.Tensor:
+        return part.reshape(*shape, *part.shape[count:])
+
+    if not isinstance(value, QuantizedTensor):
+        return reshape(value)
+    return evolve(map_parts(reshape, value), _link=None if value._link is None else reshape(value._link))
 
 
 def as_matrices(q: QuantizedTensor) -> QuantizedTensor:

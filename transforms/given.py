@@ -31,15 +31,14 @@ def fitted(
     return value.detach().to(device).expand(shape)
 
 
-def as_scale(operation: str, name: str, value: torch.Tensor | float) -> torch.Tensor:
+def as_scale(operation: str, name: str, value: torch.Tensor | float, positive: bool = False) -> torch.Tensor:
     if isinstance(value, (int, float)) and not isinstance(value, bool):
         value = torch.tensor(value, dtype=torch.float32, device="cpu")
     check_float_tensor(operation, name, value)
     assert isinstance(value, torch.Tensor)
-    if _is_readable(value) and not (good := value.isfinite() & (value >= 0)).all():
-        raise ValueError(
-            f"{operation}: {name} must be finite and not negative, got {value[~good][0].item()}."
-        )
+    if _is_readable(value) and not (good := value.isfinite() & (value > 0 if positive else value >= 0)).all():
+        sign = "positive" if positive else "not negative"
+        raise ValueError(f"{operation}: {name} must be finite and {sign}, got {value[~good][0].item()}.")
     return value.float()
 
 

@@ -46,6 +46,11 @@ def is_concrete(*tensors: torch.Tensor) -> bool:
     return all(type(t) in _PLAIN_TYPES and torch._C._has_storage(t) and not t.is_meta for t in tensors)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that changes with each write in place. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def schema_of(operator: Any) -> str:
     return str(operator.default._schema)
 

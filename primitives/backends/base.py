@@ -63,6 +63,10 @@ class Backend(ABC):
         """The Hadamard transform of the size of `signs`. A backend that refuses it need not have this."""
         raise NotImplementedError
 
+    def mla_prolog(self, operands: Any, settings: Any, in_place: bool) -> list[torch.Tensor]:
+        """See `primitives/mla.py`. Only a device with a kernel for the whole prolog has this."""
+        raise NotImplementedError
+
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         """Decode an untransposed value. A backend that refuses every such call need not have this."""
         raise NotImplementedError

@@ -75,15 +75,26 @@ def select(primitive: str, device: torch.device, *operands: Any, **params: Any) 
             reason = f"the {name} backend needs {candidate.device_type} tensors, got them on {device}"
         if reason is None:
             return candidate
-    if forced:
-        raise CapabilityError(
-            f"{primitive}: {reason}. Remove mx.backend({forced!r}) to run this call on 'reference'."
-        )
+    _fall_back(primitive, reason, "on the slow 'reference' backend")
+    return load("reference")
+
+
+def fused(operation: str, device: torch.device, *operands: Any) -> Backend | None:
+    """The backend with one kernel for a whole operation. None means that it is composed from primitives."""
+    if device.type != "npu" or choice.value[0] not in (None, "npu"):
+        return None
+    if reason := load("npu").refusal(operation, *operands):
+        _fall_back(operation, reason, "step by step")
+    return None if reason else load("npu")
+
+
+def _fall_back(operation: str, reason: str | None, how: str) -> None:
+    if forced := choice.value[0]:
+        raise CapabilityError(f"{operation}: {reason}. Remove mx.backend({forced!r}) to run this call {how}.")
     message = (
-        f"{primitive} runs on the slow 'reference' backend: {reason}. "
+        f"{operation} runs {how}: {reason}. "
         "Use `with mx.backend('reference')` to accept that without a warning."
     )
     if message not in _warned:
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        warnings.warn(message, FallbackWarning, stacklevel=3)
         _warned.add(message)
-    return load("reference")

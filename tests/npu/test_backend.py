@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import subprocess
+import sys
 
 import hypothesis
 import hypothesis.strategies as st
@@ -25,10 +27,17 @@ def home(q):
 
 
 def test_verify_passes(chip, tmp_path):
-    assert main(["verify", "--device", "npu", "--json", str(tmp_path / "report.json")]) == 0
+    """In its own process, since its HiFloat8 MLA checks change torch_npu for good."""
+    command = ["-m", "tests.cann", "--chip", chip, "-m", "mxarray", "verify", "--device", "npu"]
+    result = subprocess.run(
+        [sys.executable, *command, "--json", tmp_path / "report.json"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
     checks = {check["name"]: check for check in json.loads((tmp_path / "report.json").read_text())["checks"]}
     departures = {check["detail"] for check in checks.values() if check["status"] == "departs"}
     assert departures == {"float32 scales", "cut scales", *["tiny blocks"] * (chip == "950")}
+    native = [check["backend"] == "npu" for name, check in checks.items() if name.startswith("mla")]
+    assert (len(native), sum(native)) == (16, 16 if chip == "950" else 7)
     for name in (
         "project mxfp8, grouped",
         "project w4a8, dense",

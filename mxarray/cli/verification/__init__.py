@@ -1,6 +1,6 @@
 """The checks of `mxarray verify`. A suite is a function that yields them."""
 
-from mxarray.cli.verification import products, quantizers
+from mxarray.cli.verification import mla, products, quantizers
 
 SUITES = {
     "quantize": quantizers.quantize_checks,
@@ -8,4 +8,5 @@ SUITES = {
     "layout": quantizers.layout_checks,
     "product": products.product_checks,
     "project": products.project_checks,
+    "mla": mla.mla_checks,
 }

@@ -29,6 +29,12 @@ def has_int8_gemm() -> bool:
     return _has("avx512vnni")
 
 
+def is_fast(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether torch's own product beats widening the operands. For a few rows it does on any CPU."""
+    few_rows = a.numel() <= 4 * a.shape[-1] * b.shape[:-2].numel()
+    return a.dtype == torch.float32 or (a.dtype == torch.bfloat16 and (few_rows or has_bfloat16_gemm()))
+
+
 def _sums(like: torch.Tensor, dtype: torch.dtype, name: str = "out") -> torch.Tensor:
     """Contiguous, as oneDNN wants."""
     return memory.scratch(name, like.shape[0], like.shape[1], dtype).as_strided(

@@ -127,6 +127,15 @@ def _gathered(operand: Operand, matrices: torch.Tensor) -> torch.Tensor:
 
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     (height, depth), width = a.shape[-2:], b.shape[-1]
+    if (
+        isinstance(a, torch.Tensor)
+        and isinstance(b, torch.Tensor)
+        and bias is None
+        and a.dtype == b.dtype == dtype
+        and gemm.is_fast(a, b)
+    ):
+        with torch.autocast("cpu", enabled=False):
+            return (a @ b).contiguous()
     numbers = (torch.arange(math.prod(x.shape[:-2]), device="cpu").view(x.shape[:-2]) for x in (a, b))
     of_a, of_b = torch.broadcast_tensors(*numbers)
     result = memory.empty((*of_a.shape, height, width), dtype)

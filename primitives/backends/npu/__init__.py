@@ -19,6 +19,7 @@ from mxarray.primitives.backends.npu import (
     float_products,
     int4_block_products,
     integer_products,
+    mla,
     mx_products,
     mx_quantize,
     scaled_quantize,
@@ -56,6 +57,8 @@ class Npu(Backend):
         if primitive == "quantize":
             reasons = (self._quantizer_refusal(operands[0], encoding) for encoding in params["encodings"])
             return next(filter(None, reasons), None)
+        if primitive == "mla_prolog":
+            return mla.refusal(self.capabilities, *operands)
         if primitive in ("dequantize", "rotate"):
             return "the npu backend has no kernel for it"
         a, b, third = operands[:3]
@@ -111,6 +114,9 @@ class Npu(Backend):
         self, a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, zero_point: torch.Tensor
     ) -> torch.Tensor:
         return integer_products.requantized_matmul(a, b, bias, zero_point)
+
+    def mla_prolog(self, operands: Any, settings: Any, in_place: bool) -> list[torch.Tensor]:
+        return mla.prolog(operands, settings, in_place)
 
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
         result: torch.Tensor = _family(a, b, b.ndim == 2).grouped_matmul(a, b, groups, dtype)

@@ -15,6 +15,7 @@ _FEATURES = {
     "MX quantizers": ("npu_dynamic_mx_quant", "dst_type_max"),
     "4-bit NZ": ("npu_format_cast", "input_dtype"),
     "grouped scale rules": ("npu_grouped_dynamic_mx_quant", "scale_alg"),
+    "MLA prolog": ("npu_mla_prolog_v3", "kv_cache_dtype"),
 }
 FEATURES = frozenset(_FEATURES)
 ALL = ("950", "A2", "A3")

@@ -68,5 +68,12 @@ def to_tiles(q: QuantizedTensor, layout: Layout) -> torch.Tensor:
     return _cast(q, q.data.clone(memory_format=torch.contiguous_format), layout, _NZ)
 
 
+@_internal_formats()
+def cast_plain(w: torch.Tensor) -> torch.Tensor:
+    """A float matrix in NZ."""
+    result: torch.Tensor = vendor().npu_format_cast(w.clone(memory_format=torch.contiguous_format), _NZ)
+    return result
+
+
 def from_tiles(q: QuantizedTensor) -> torch.Tensor:
     return _cast(q, q.data, q.layout, _ND)
