@@ -61,7 +61,7 @@ class PreparedWeight:
         return _laid_out(self.forward.to(device), self.dgrad.to(device), self.recipe, keys)
 
 
-def _as_weight(w: Operand, dot: Dot) -> Operand:
+def as_weight(w: Operand, dot: Dot) -> Operand:
     if not isinstance(w, QuantizedTensor) or w.axis != -2:
         return w
     return selection.owner(w.device).as_weight(w, dot.lhs.format if isinstance(dot.lhs, Quantizer) else None)
@@ -71,7 +71,7 @@ def _laid_out(
     forward: Operand, dgrad: Operand, recipe: Recipe, keys: dict[str, torch.Tensor]
 ) -> PreparedWeight:
     return PreparedWeight(
-        _as_weight(forward, recipe.forward), _as_weight(dgrad.mT, recipe.dgrad).mT, recipe, keys
+        as_weight(forward, recipe.forward), as_weight(dgrad.mT, recipe.dgrad).mT, recipe, keys
     )
 
 

@@ -1,6 +1,8 @@
 """Argument parsing that the subcommands share."""
 
 import argparse
+import json
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -32,3 +34,18 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
+
+
+def output_file(text: str) -> Path:
+    """Checked before the work that it is to hold."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder, or its folder does not exist")
+    return path
+
+
+def write_json(path: Path, report: object) -> None:
+    try:
+        path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise CommandError(f"cannot write --json {path}: {error.strerror}.") from error

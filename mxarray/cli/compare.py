@@ -1,12 +1,13 @@
-"""Measure each recipe's accuracy, memory and time on one expert layer."""
+"""Measure each recipe's accuracy, memory and time on one expert layer, or its loss in a whole model."""
 
 import argparse
+from pathlib import Path
 
 import torch
 
 import mxarray as mx
-from mxarray.cli import measures, steps
-from mxarray.cli.arguments import CommandError, Once, positive_int
+from mxarray.cli import measures, model, model_report, steps
+from mxarray.cli.arguments import CommandError, Once, output_file, positive_int, write_json
 from mxarray.cli.checkpoint import read_tensor
 from mxarray.cli.layer import Layer, checkpoint_weights, layer_around, synthetic_weights
 from mxarray.cli.table import table
@@ -15,6 +16,8 @@ _BUILT_IN_SHAPE = (8, 512, 512)
 _BUILT_IN_TOKENS = 1024
 _CHECKPOINT_TOKENS = 4096
 _REPEATS = 5
+_LAYER_OPTIONS = ("weights", "tensor", "stored", "repeats")
+_MODEL_OPTIONS = ("text", "include", "dtype", "json", "plot")
 _HEADER = ("recipe", "y SNR", "dx SNR", "dw SNR", "saved bytes", "of bf16", "step", "vs unquantized")
 
 
@@ -45,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=Once,
         type=positive_int,
         metavar="T",
-        help=f"rows of the input (default: {_BUILT_IN_TOKENS}, or {_CHECKPOINT_TOKENS} with --weights)",
+        help=f"rows of the input (default: {_BUILT_IN_TOKENS}, {_CHECKPOINT_TOKENS} with --weights, "
+        "512 with --model)",
     )
     parser.add_argument(
         "--repeats",
@@ -54,12 +58,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help=f"timed runs of each step (default: {_REPEATS})",
     )
+    whole = parser.add_argument_group("a whole language model")
+    whole.add_argument("--model", action=Once, metavar="ID", help="a hub id or a folder")
+    whole.add_argument(
+        "--text", action=Once, type=Path, metavar="FILE", help="UTF-8 (default: Python's pydoc topics)"
+    )
+    whole.add_argument(
+        "--include",
+        action="extend",
+        nargs="+",
+        metavar="GLOB",
+        help="the layers to convert (default: the experts)",
+    )
+    whole.add_argument("--dtype", action=Once, choices=("bfloat16", "float32"), help="(default: bfloat16)")
+    whole.add_argument(
+        "--json", action=Once, type=output_file, metavar="FILE", help="write every figure here"
+    )
+    whole.add_argument("--plot", action=Once, type=output_file, metavar="FILE", help="a .png, .svg or .pdf")
 
 
 def run(options: argparse.Namespace) -> None:
+    unused = _MODEL_OPTIONS if options.model is None else _LAYER_OPTIONS
+    for option in unused:
+        if getattr(options, option) is not None:
+            raise CommandError(
+                f"--{option} {'needs' if options.model is None else 'cannot go with'} --model."
+            )
+    names = list(dict.fromkeys(options.recipe or mx.recipes.__all__))
+    _run_layer(options, names) if options.model is None else _run_model(options, names)
+
+
+def _run_model(options: argparse.Namespace, names: list[str]) -> None:
+    figure = None if options.plot is None else model_report.new_figure(options.plot)
+    report = model.measure(options, names)
+    print(model_report.text(report))
+    if options.json is not None:
+        write_json(options.json, model_report.as_json(report))
+    if figure is not None:
+        model_report.plot(report, figure, options.plot)
+
+
+def _run_layer(options: argparse.Namespace, names: list[str]) -> None:
     origin, layer = _layer(options)
     print(_description(origin, layer), end="\n\n", flush=True)
-    names = options.recipe or mx.recipes.__all__
     quantized = {name: steps.quantized(layer, getattr(mx.recipes, name)) for name in names}
     cells = _accuracy_and_memory(layer, quantized)
 

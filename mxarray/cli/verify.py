@@ -2,14 +2,12 @@
 
 import argparse
 import collections
-import json
-from pathlib import Path
 
 import torch
 
 import mxarray as mx
 from mxarray.cli import machine
-from mxarray.cli.arguments import CommandError, Once
+from mxarray.cli.arguments import CommandError, Once, output_file, write_json
 from mxarray.cli.table import table
 from mxarray.cli.verification import SUITES
 from mxarray.cli.verification.check import Check, Departure
@@ -20,7 +18,9 @@ _STATUSES = ("passed", "departs", "failed")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", action=Once, help="cpu, npu, npu:1, cuda, ... (default: cpu)")
-    parser.add_argument("--json", action=Once, type=Path, metavar="FILE", help="write every result here")
+    parser.add_argument(
+        "--json", action=Once, type=output_file, metavar="FILE", help="write every result here"
+    )
     parser.add_argument(
         "--only", action=Once, metavar="TEXT", help="run the checks whose name holds this text"
     )
@@ -52,20 +52,11 @@ def _result(check: Check, device: torch.device) -> dict[str, str]:
     return result | {"status": "passed"}
 
 
-def _write(path: Path, report: object) -> None:
-    try:
-        path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise CommandError(f"cannot write --json {path}: {error.strerror}.") from error
-
-
 def run(options: argparse.Namespace) -> int:
     device = _device(options.device or "cpu")
     suites = {name: [c for c in suite() if (options.only or "") in c.name] for name, suite in SUITES.items()}
     if not any(suites.values()):
         raise CommandError(f"no check has {options.only!r} in its name. Try one of {', '.join(SUITES)}.")
-    if options.json is not None and not options.json.parent.is_dir():
-        raise CommandError(f"cannot write --json {options.json}: its folder does not exist.")
     print(f"{device}: {machine.device_name(device)}\n", flush=True)
     results, rows = [], []
     for name, checks in suites.items():
@@ -86,5 +77,5 @@ def run(options: argparse.Namespace) -> int:
             "device_name": machine.device_name(device),
             "versions": machine.versions(),
         }
-        _write(options.json, {**about, "ok": not failed, "checks": results})
+        write_json(options.json, {**about, "ok": not failed, "checks": results})
     return int(failed)

@@ -1,0 +1,76 @@
+"""The results of `mxarray compare --model` as text, JSON and a picture."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from mxarray.cli.arguments import CommandError
+from mxarray.cli.model import Report, Result
+from mxarray.cli.table import table
+
+_WORST = 3
+
+
+def _worst(result: Result) -> str:
+    lossy = sorted((snr, name) for name, snr in result.layers.items() if snr < math.inf)
+    return ", ".join(f"{name} {snr:.1f} dB" for snr, name in lossy[:_WORST]) or "its forward pass is exact"
+
+
+def text(report: Report) -> str:
+    plain, *others = report.results
+    rows = [
+        [r.recipe, f"{r.loss:.4f}", f"{r.kl:.4f}", f"{r.seconds:.2f} s", f"{r.seconds / plain.seconds:.2f}x"]
+        for r in report.results
+    ]
+    return "\n".join(
+        [
+            f"Model: {report.model}, {report.dtype}; {len(others[0].layers)} layers converted and frozen",
+            f"Text:  {report.tokens} tokens of {report.text}\n",
+            table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
+            "\nLoss and KL are in nats for each token. The worst layers, by SNR on their unquantized inputs:",
+            *(f"{result.recipe}: {_worst(result)}" for result in others),
+        ]
+    )
+
+
+def as_json(report: Report) -> Any:
+    """JSON has no infinity, so the SNR of an exact layer is null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return report._asdict() | {"results": [finite(result._asdict()) for result in report.results]}
+
+
+def new_figure(path: Path) -> Any:
+    """Made before the long run, so that a mistake shows at once."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise CommandError("--plot needs matplotlib. Install mxarray's plot extra.") from error
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"--plot needs a .png, .svg or .pdf file, got {path}.")
+    return Figure(figsize=(11, 4), layout="constrained")
+
+
+def plot(report: Report, figure: Any, path: Path) -> None:
+    divergence, layers = figure.subplots(1, 2, width_ratios=(1, 2))
+    for number, result in enumerate(report.results[1:]):
+        style = {"color": f"C{number}"}
+        divergence.bar_label(divergence.barh(result.recipe, result.kl, **style), fmt="%.3g", padding=2)
+        layers.plot(
+            list(result.layers.values()), ".-" if number < 10 else "x--", label=result.recipe, **style
+        )
+    divergence.set(xlabel="KL divergence (nats a token)")
+    divergence.margins(x=0.2)
+    divergence.invert_yaxis()
+    layers.set(xlabel="converted layer, in model order", ylabel="SNR (dB)")
+    layers.locator_params(axis="x", integer=True)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.suptitle(report.model, parse_math=False)
+    try:
+        figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise CommandError(f"cannot write --plot {path}: {error.strerror}.") from error

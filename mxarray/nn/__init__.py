@@ -1,0 +1,6 @@
+"""Modules over `mx.project`, and the conversion of existing models."""
+
+from mxarray.nn.conversion import convert
+from mxarray.nn.linear import GroupedLinear, Linear
+
+__all__ = ["GroupedLinear", "Linear", "convert"]

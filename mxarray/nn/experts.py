@@ -1,0 +1,77 @@
+"""mxarray as an implementation in transformers' experts interface."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+
+from mxarray.core import blocking
+from mxarray.nn import projecting
+from mxarray.recipe import Recipe
+from mxarray.routing import combine, dispatch
+
+_IMPLEMENTATION = "mxarray"
+
+
+def is_experts(module: torch.nn.Module) -> bool:
+    return all(
+        hasattr(module, name) for name in ("config", "has_gate", "is_transposed", "down_proj", "_apply_gate")
+    )
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    rows, routing = dispatch(hidden_states, top_k_index, module.num_experts)
+    groups, (up, down) = routing.groups, weight_names(module)
+
+    def layer(x: torch.Tensor, name: str) -> torch.Tensor:
+        y = projecting.apply(x, getattr(module, name), groups, module.recipe, not module.is_transposed)
+        return projecting.add_group_bias(
+            y, getattr(module, f"{name}_bias") if module.has_bias else None, groups
+        )
+
+    rows = layer(rows, up)
+    rows = layer(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), down)
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(
+            rows, blocking.scale_index(len(rows), None, groups, rows.device)
+        )
+    return combine(rows, routing, top_k_weights).to(hidden_states.dtype)
+
+
+def _implementation(module: Any, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """Models name the routing's two arguments differently, but agree on their order."""
+    bound = (
+        inspect.signature(type(module).forward).bind(module, *arguments, **keywords).args
+        if keywords
+        else (module, *arguments)
+    )
+    return _forward(*bound)
+
+
+class _Registration:
+    """Registers the implementation whenever it is made, so also when a pickled model is loaded."""
+
+    def __init__(self) -> None:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _implementation)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registration, ()
+
+
+def adopt(module: Any, recipe: Recipe) -> None:
+    """The module gets a configuration of its own, so that the model's other experts keep their way."""
+    module._mxarray_registration, module.recipe, module.config = (
+        _Registration(),
+        recipe,
+        copy.deepcopy(module.config),
+    )
+    module.config._experts_implementation = _IMPLEMENTATION

@@ -1,0 +1,91 @@
+"""Linear layers over `mx.project`."""
+
+import torch
+
+from mxarray import recipes
+from mxarray.core.errors import as_int
+from mxarray.core.groups import Groups
+from mxarray.nn import projecting
+from mxarray.prepared import check_recipe
+from mxarray.recipe import Recipe
+
+
+def _name(recipe: Recipe) -> str:
+    return next((name for name in recipes.__all__ if getattr(recipes, name) == recipe), "custom")
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear` whose forward and backward products are quantized by `recipe`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe = recipes.mxfp8,
+    ) -> None:
+        check_recipe("nn.Linear", recipe, None)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = recipe
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        y = projecting.apply(input, self.weight, None, self.recipe)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={_name(self.recipe)}"
+
+
+class GroupedLinear(torch.nn.Module):
+    """One linear layer for each of `num_groups` groups of rows. The weight is `[G, out, in]`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe = recipes.mxfp8,
+    ) -> None:
+        check_recipe("nn.GroupedLinear", recipe, None)
+        sizes = [
+            as_int("nn.GroupedLinear", "each size", size) for size in (num_groups, in_features, out_features)
+        ]
+        if min(sizes) < 1:
+            raise ValueError(f"nn.GroupedLinear: needs positive sizes, got {sizes}.")
+        super().__init__()
+        (self.num_groups, self.in_features, self.out_features), self.recipe = sizes, recipe
+        self.weight = torch.nn.Parameter(
+            torch.empty(num_groups, out_features, in_features, device=device, dtype=dtype)
+        )
+        self.register_parameter(
+            "bias", torch.nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
+        )
+        self.reset_parameters()
+
+    bias: torch.nn.Parameter | None
+
+    def reset_parameters(self) -> None:
+        """As `torch.nn.Linear` starts."""
+        for parameter in self.parameters():
+            torch.nn.init.uniform_(parameter, -(self.in_features**-0.5), self.in_features**-0.5)
+
+    def forward(self, x: torch.Tensor, groups: Groups) -> torch.Tensor:
+        """`[T, in] -> [T, out]`, for rows that are sorted by group."""
+        if not isinstance(groups, Groups):
+            raise TypeError(
+                "nn.GroupedLinear: groups must be an mx.Groups. Use mx.Groups.from_counts or mx.dispatch."
+            )
+        return projecting.add_group_bias(
+            projecting.apply(x, self.weight, groups, self.recipe), self.bias, groups
+        )
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, recipe={_name(self.recipe)}"
