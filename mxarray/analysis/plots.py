@@ -1,6 +1,7 @@
 """The figure of an analysis."""
 
 import math
+import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ def figure(title: str, block_error: torch.Tensor, usage: Usage | None) -> "Figur
     # pyplot teaches a notebook to show figures. Closing keeps it from showing this one twice, or holding it.
     result = pyplot.figure(figsize=(5 if usage is None else 11, 3.3), layout="constrained")
     pyplot.close(result)
-    result.suptitle(title, parse_math=False)
+    result.suptitle(textwrap.fill(title, 45 if usage is None else 110), parse_math=False)
     _heat_map(result, result.add_subplot(1, 1 if usage is None else 3, 1), block_error)
     if usage is not None:
         _codes(result.add_subplot(1, 3, 2), usage.codes)
