@@ -52,7 +52,7 @@ class Checkpoint(Mapping[str, Operand]):
         absorbed = set()
         if self._scheme is not None:
             self._quantized = self._scheme.weights(stored)
-            absorbed = {name + suffix for name in self._quantized for suffix in self._scheme.suffixes}
+            absorbed = {part for name in self._quantized for part in self._scheme.absorbed(name)}
         elif telltale := next((name for name in stored if name.endswith(_TELLTALES)), None):
             raise ValueError(
                 f"{telltale!r} belongs to a quantized weight, but the checkpoint {configs.NO_SCHEME}. "

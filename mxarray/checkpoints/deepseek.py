@@ -24,10 +24,16 @@ class BlockFp8(Scheme):
         self._expert_dtypes = [torch.int8] if config.get("expert_dtype") == "fp4" else []
 
     def weights(self, names: Collection[str]) -> set[str]:
-        return stems(names, *self.suffixes)
+        # DeepSeek's inference code calls the same tensor LAYER.scale.
+        short = {f"{layer}.weight" for layer in stems(names, ".scale") if f"{layer}.weight" in names}
+        return stems(names, *self.suffixes) | short
+
+    def absorbed(self, weight: str) -> list[str]:
+        return [*super().absorbed(weight), weight.removesuffix("weight") + "scale"]
 
     def build(self, parts: Parts) -> QuantizedTensor:
-        data, scales = parts.read("", torch.float8_e4m3fn, *self._expert_dtypes), parts.read("_scale_inv")
+        data = parts.read("", torch.float8_e4m3fn, *self._expert_dtypes)
+        scales = parts.read("_scale_inv") if parts.has("_scale_inv") else parts.sibling("scale").read("")
         if data.dtype == torch.int8:
             return parts.wrap(data.view(torch.uint8), scales, mxfp4)
         are_exponents = scales.dtype in (torch.uint8, torch.float8_e8m0fnu)

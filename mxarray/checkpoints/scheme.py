@@ -87,6 +87,10 @@ class Scheme(abc.ABC):
     suffixes: tuple[str, ...]
     """Those of the stored tensors that go into a weight, besides the one under its own name."""
 
+    def absorbed(self, weight: str) -> list[str]:
+        """The stored names that get no entry of their own."""
+        return [weight + suffix for suffix in self.suffixes]
+
     @abc.abstractmethod
     def weights(self, names: Collection[str]) -> set[str]:
         """The logical names of the quantized weights, from the stored names."""

@@ -75,7 +75,7 @@ def deepseek():
         )
         settings = {"dtype": "bfloat16", "quantization_config": config.to_dict()}
         if scale_fmt == "ue8m0":
-            settings["expert_dtype"] = "fp4"
+            settings["quantization_config"]["expert_dtype"] = "fp4"
             tensors["experts.0.w2.weight"] = torch.randint(-128, 128, (4, 32), dtype=torch.int8)
             exponents = torch.randint(118, 130, (4, 2), dtype=torch.uint8)
             tensors["experts.0.w2.weight_scale_inv"] = exponents.view(torch.float8_e8m0fnu)

@@ -83,6 +83,16 @@ def test_partial_tiles_take_their_size_from_the_config(sample, exponents):
         assert fine.format == mx.mxfp8 and torch.equal(values(fine), values(q))
 
 
+def test_short_scale_names_and_expert_dtype_at_the_top(sample):
+    files = sample("deepseek_ue8m0")
+    files.store({"o.scale": files.stored["o.weight_scale_inv"], "o.weight_scale_inv": None})
+    files.configure("config.json", "quantization_config/expert_dtype", None)
+    files.configure("config.json", "expert_dtype", "fp4")
+    checkpoint = mx.open_checkpoint(files.folder)
+    assert set(checkpoint) == set(files.decoded)
+    assert all(torch.equal(values(q), files.decoded[name]) for name, q in checkpoint.items())
+
+
 def test_swizzled_modelopt_scales(sample):
     from torchao.prototype.mx_formats.utils import to_blocked
 
