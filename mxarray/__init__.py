@@ -3,8 +3,11 @@
 from mxarray.core import startup as _startup  # noqa: F401  (before anything imports torch)
 
 # isort: split
-from mxarray import random, recipes
+from mxarray import distributed, nn, random, recipes
+from mxarray.analysis import analyze
+from mxarray.analysis import html as _html
 from mxarray.checking import check_vjp
+from mxarray.checkpoints import open_checkpoint
 from mxarray.core import tensor as _tensor
 from mxarray.core.elements import Minifloat, e1m2, e2m1, e2m3, e3m2, e4m3, e5m2, hif8, int4, int8
 from mxarray.core.errors import CapabilityError, FallbackWarning
@@ -26,6 +29,8 @@ from mxarray.core.formats import (
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, NZ
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.files import load, save
+from mxarray.interop import from_numpy, to_numpy
 from mxarray.mla.cache import MLACache
 from mxarray.mla.prolog import mla_prolog
 from mxarray.mla.weights import MLAWeights
@@ -34,6 +39,7 @@ from mxarray.primitives.backends.selection import backend
 from mxarray.primitives.layouts import portable as _portable
 from mxarray.projection import project
 from mxarray.recipe import Dot, Recipe
+from mxarray.routing import combine, dispatch
 from mxarray.transforms import indexing as _indexing
 from mxarray.transforms import parts as _parts
 from mxarray.transforms.clipping import clipped
@@ -65,11 +71,15 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
+    "analyze",
     "backend",
     "check_vjp",
     "clipped",
+    "combine",
     "custom_vjp",
     "dequantize",
+    "dispatch",
+    "distributed",
     "e1m2",
     "e2m1",
     "e2m3",
@@ -77,12 +87,14 @@ __all__ = [
     "e4m3",
     "e5m2",
     "e8m0",
+    "from_numpy",
     "grad",
     "grouped_matmul",
     "hif8",
     "int4",
     "int8",
     "jit",
+    "load",
     "matmul",
     "mla_prolog",
     "mxfp4",
@@ -91,8 +103,10 @@ __all__ = [
     "mxfp8",
     "mxfp8_e5m2",
     "mxint8",
+    "nn",
     "nvfp4",
     "nvfp4_2d",
+    "open_checkpoint",
     "per_axis",
     "per_block",
     "per_tensor",
@@ -103,8 +117,10 @@ __all__ = [
     "random",
     "reblock",
     "recipes",
+    "save",
     "stop_gradient",
     "to_layout",
+    "to_numpy",
     "to_scale_layout",
     "truncate_scales",
     "value_and_grad",
@@ -113,5 +129,10 @@ __all__ = [
 ]
 
 _tensor.METHODS.update(
-    from_parts=_parts.from_parts, to=_parts.to, index=_indexing.index, matmul=matmul, portable=_portable
+    from_parts=_parts.from_parts,
+    to=_parts.to,
+    index=_indexing.index,
+    matmul=matmul,
+    portable=_portable,
+    html=_html,
 )

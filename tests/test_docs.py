@@ -1,6 +1,7 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -65,6 +66,11 @@ def test_links_resolve(page):
         target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_generated_pages_are_current():
+    for name, page in runpy.run_path(ROOT / "docs/generate.py")["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == page(), "run python docs/generate.py"
 
 
 def test_readme_lists_every_page():

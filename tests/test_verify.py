@@ -4,12 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from mxarray.cli import main, mode_table, modes
+from mxarray.cli import main, modes
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.npu import Npu
 from mxarray.primitives.backends.npu.chips import FEATURES, Capabilities, chip_of
@@ -86,10 +85,6 @@ def test_importing_mxarray_leaves_torch_npu_alone():
     program = "import sys, mxarray, mxarray.primitives.backends.npu; sys.exit('torch_npu' in sys.modules)"
     env = {**os.environ, "PYTHONPATH": str(wheel_folder()), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     assert subprocess.run([sys.executable, "-c", program], env=env).returncode == 0
-
-
-def test_the_table_of_modes_is_current():
-    assert (Path(__file__).parents[1] / "docs/modes.md").read_text("utf-8") == mode_table.page() + "\n"
 
 
 def test_capabilities_follow_the_chip_and_the_release():

@@ -59,9 +59,10 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         raise CommandError("--model needs transformers. Install mxarray's models extra.") from error
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False
-        ).eval()
+        )
+        return tokenizer, model.eval()
     except Exception as error:  # transformers, the hub client and safetensors each have their own
         raise CommandError(f"cannot load --model {name} as a causal language model: {error}") from error
 

@@ -159,6 +159,10 @@ class QuantizedTensor:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unflatten, _flatten(METHODS["portable"](evolve(self, _link=None)))
 
+    def _repr_html_(self) -> str:
+        result: str = METHODS["html"](self)
+        return result
+
     def __repr__(self) -> str:
         if not isinstance(self.data, torch.Tensor) or self.data.ndim < least_data_rank(self):
             return f"QuantizedTensor({self.format}, data={self.data!r})"
