@@ -62,6 +62,7 @@ def test_converted_experts_compute_what_transformers_does(kind):
         results(mx.nn.convert(model, EXACT, "*experts*")), expected, rtol=1e-4, atol=1e-5
     )
     low = mx.nn.convert(model, mx.recipes.mxfp8, "*.1.*experts")
+    assert "(experts): " in str(low) and str(low).count("recipe=mxfp8") == 1
     assert 1e-4 < (low(ids).logits - expected[0]).norm() / expected[0].norm() < 0.1
     assert list(low.state_dict()) == list(model.state_dict()) and type(low) is type(model)
     assert all(ours is theirs for ours, theirs in zip(low.parameters(), model.parameters(), strict=True))

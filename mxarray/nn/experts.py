@@ -1,6 +1,7 @@
 """mxarray as an implementation in transformers' experts interface."""
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from mxarray.core import blocking
 from mxarray.nn import projecting
+from mxarray.nn.linear import recipe_repr
 from mxarray.recipe import Recipe
 from mxarray.routing import combine, dispatch
 
@@ -75,3 +77,4 @@ def adopt(module: Any, recipe: Recipe) -> None:
         copy.deepcopy(module.config),
     )
     module.config._experts_implementation = _IMPLEMENTATION
+    module.extra_repr = functools.partial(recipe_repr, recipe)

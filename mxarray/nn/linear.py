@@ -10,8 +10,9 @@ from mxarray.prepared import check_recipe
 from mxarray.recipe import Recipe
 
 
-def _name(recipe: Recipe) -> str:
-    return next((name for name in recipes.__all__ if getattr(recipes, name) == recipe), "custom")
+def recipe_repr(recipe: Recipe) -> str:
+    name = next((name for name in recipes.__all__ if getattr(recipes, name) == recipe), "custom")
+    return f"recipe={name}"
 
 
 class Linear(torch.nn.Linear):
@@ -36,7 +37,7 @@ class Linear(torch.nn.Linear):
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={_name(self.recipe)}"
+        return f"{super().extra_repr()}, {recipe_repr(self.recipe)}"
 
 
 class GroupedLinear(torch.nn.Module):
@@ -88,4 +89,4 @@ class GroupedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, recipe={_name(self.recipe)}"
+        return f"{sizes}, bias={self.bias is not None}, {recipe_repr(self.recipe)}"

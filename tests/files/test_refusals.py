@@ -120,8 +120,8 @@ def test_files_of_other_programs(path):
         ({"tree": "1"}, "leaves out"),
         ({"tensors": {"scales": ramp(2)}}, "should hold uint8"),
         ({"tensors": {"scales": torch.zeros(2, 2, dtype=torch.uint8)}}, "needs scales of shape"),
-        ({"tensors": {"groups.ends": torch.tensor([3, 1])}}, "must not decrease"),
-        ({"tensors": {"groups.ends": torch.tensor([3, 99])}}, "must fit"),
+        ({"tensors": {"groups.ends": torch.tensor([3, 1, 18])}}, "must not decrease"),
+        ({"tensors": {"groups.ends": torch.tensor([3, 3, 99])}}, "must fit"),
     ],
 )
 def test_inconsistent_files(path, changes, message):

@@ -247,7 +247,8 @@ def test_the_backward_rule_runs_under_the_autocast_of_the_forward_pass():
     same(x.grad, (full(2, y) @ w.bfloat16().mT).float())
     y = f(x, w)
     with torch.autocast("cpu", torch.bfloat16):
-        same(torch.autograd.grad(y.sum(), x)[0], torch.mul(2, w.sum(1)).expand(2, 4))
+        (dx,) = torch.autograd.grad(y.sum(), x)
+    same(dx, full(2, y) @ w.mT)
 
 
 @pytest.mark.parametrize(
