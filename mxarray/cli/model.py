@@ -138,13 +138,14 @@ def measure(options: argparse.Namespace, recipes: list[str]) -> Report:
     with tqdm(
         total=(len(recipes) + 1) * len(windows), desc="unquantized", unit="window", leave=False
     ) as progress:
-        model(windows[0][:, :2], use_cache=False)  # so that reading the weights from disk is not timed
         hooks = [
             model.get_submodule(name).register_forward_hook(keep(name), with_kwargs=True) for name in names
         ]
-        outputs = list(_logits(model, windows, progress))
+        # This pass and each recipe's pass for the SNRs also take the costs of first use out of the times.
+        model(windows[0], use_cache=False)
         for hook in hooks:
             hook.remove()
+        outputs = list(_logits(model, windows, progress))
         exact = [logits for logits, _ in outputs]
         results = [Result("unquantized", *_scores(outputs, exact, windows), {})]
         for recipe in recipes:
