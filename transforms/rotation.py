@@ -69,7 +69,17 @@ def signs_of(rotation: Hadamard, key: torch.Tensor | None, device: torch.device)
         return 1 - 2 * (noise.draw(key, place.new_full((), -1), place) >> noise.BITS - 1).float()
     if rotation.signs is None:
         return torch.ones(rotation.size, dtype=torch.float32, device=device)
-    return torch.tensor(rotation.signs, dtype=torch.float32, device=device)
+    if device.type in ("cpu", "npu"):
+        return torch.tensor(rotation.signs, dtype=torch.float32, device=device)
+    return _spelled_out(rotation.signs, device)
+
+
+def _spelled_out(signs: Sequence[Any], device: torch.device) -> torch.Tensor:
+    """Fixed signs from the arguments of kernels, since a CUDA graph cannot capture a copy from the host."""
+    place = torch.arange(_SIZES[0], device=device)
+    runs = [signs[first : first + _SIZES[0]] for first in range(0, len(signs), _SIZES[0])]
+    words = [sum(1 << bit for bit, sign in enumerate(run) if sign < 0) for run in runs]
+    return 1 - 2 * (torch.cat([torch.full_like(place, word) >> place for word in words]) & 1).float()
 
 
 @traceable

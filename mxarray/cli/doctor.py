@@ -8,6 +8,12 @@ from mxarray.cli import machine, modes
 from mxarray.cli.table import table
 from mxarray.primitives.backends import selection
 
+_CUDA_NOTE = (
+    "'native' holds only inside `with mx.backend('cuda')`, where the rest raises. Outside it, every call\n"
+    "runs on 'reference'. These kernels were released without a run on a real card, so check them on\n"
+    "this one first: `mxarray verify --device cuda`."
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
@@ -15,8 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _device(name: str) -> str:
     heading = f"{name}: {machine.device_name(torch.device(name))}"
-    if name not in selection.NAMES:
-        return f"{heading}\nEvery call runs on 'reference'."
     found = {mode.name: modes.refusals(selection.load(name), mode) for mode in modes.MODES}
     reasons = list(dict.fromkeys(reason for row in found.values() for reason in row.values() if reason))
     rows = [
@@ -30,8 +34,14 @@ def _device(name: str) -> str:
     return "\n".join([heading, table(["mode", "quantize", *modes.FORMS], rows), *notes])
 
 
+def _cuda() -> str:
+    if problem := machine.cuda_problem(torch.device("cuda")):
+        return f"cuda: {problem}"
+    return f"{_device('cuda')}\n{_CUDA_NOTE}"
+
+
 def run(options: argparse.Namespace) -> None:
     print(", ".join(f"{name} {version}" for name, version in machine.versions().items() if version))
     problem = machine.npu_problem()
     sections = [_device("cpu"), f"npu: {problem}" if problem else _device("npu")]
-    print("", *sections, *([_device("cuda")] if torch.cuda.is_available() else []), sep="\n\n")
+    print("", *sections, _cuda(), sep="\n\n")

@@ -8,6 +8,7 @@ import torch
 
 import mxarray as mx
 from mxarray.core import startup
+from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cpu.jit import compiler
 
 _NO_CANN = (
@@ -26,7 +27,7 @@ def _version(distribution: str) -> str | None:
 
 
 def versions() -> dict[str, str | None]:
-    others = {name: _version(name) for name in ("torch", "torch_npu", "llvmlite")}
+    others = {name: _version(name) for name in ("torch", "torch_npu", "llvmlite", "triton")}
     return {"mxarray": mx.__version__, "python": platform.python_version(), **others}
 
 
@@ -43,6 +44,21 @@ def npu_problem() -> str | None:
     return (
         None if available else "torch_npu loads, but finds no device. Check the driver with `npu-smi info`."
     )
+
+
+def cuda_problem(device: torch.device) -> str | None:
+    """Why the cuda kernels cannot run on a card, or None."""
+    if not torch.cuda.is_available():
+        if torch.backends.cuda.is_built():
+            return "torch finds no card. Check the driver with `nvidia-smi`."
+        return "this torch is built without CUDA. On a host with an NVIDIA card, install a build with it."
+    try:
+        backend = selection.load("cuda")
+    except ImportError as error:
+        return str(error)
+    if backend.device_type != "cuda":
+        return "TRITON_INTERPRET is set, so the kernels would not run on the card. Unset it."
+    return backend.refusal("rotate", torch.empty(0, 0, device=device))
 
 
 def device_name(device: torch.device) -> str:

@@ -30,14 +30,23 @@ def _device(name: str) -> torch.device:
     if name.startswith("npu") and (problem := machine.npu_problem()):
         raise CommandError(problem)
     try:
-        return torch.zeros(1).to(name).cpu().to(name).device
+        device = torch.zeros(1).to(name).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise CommandError(f"--device {name} cannot be used here: {error}") from error
+    # Otherwise every check would fall back, and compare the reference with itself.
+    if device.type == "cuda" and (problem := machine.cuda_problem(device)):
+        raise CommandError(f"--device {name} cannot be checked: {problem}")
+    return device
+
+
+def _backend(device: torch.device) -> str:
+    """The backend to force, which for `cuda` is the only way to reach its kernels."""
+    return device.type if device.type in selection.NAMES else "reference"
 
 
 def _result(check: Check, device: torch.device) -> dict[str, str]:
     """A call without a kernel is checked as users would get it: on `reference`, on the device."""
-    result = {"name": check.name, "backend": device.type if device.type in selection.NAMES else "reference"}
+    result = {"name": check.name, "backend": _backend(device)}
     torch.manual_seed(0)
     try:
         try:

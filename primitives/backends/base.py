@@ -1,12 +1,12 @@
 """What a backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Job
+from mxarray.core.encoding import Encoding, Job
 from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
@@ -56,6 +56,12 @@ class Backend(ABC):
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]
     ) -> list[QuantizedTensor]: ...
+
+    def shortcut(
+        self, like: torch.Tensor, encoding: Encoding
+    ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
+        """A function that quantizes contiguous tensors of this shape and dtype with all planning done."""
+        return None
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

@@ -11,7 +11,8 @@ import torch
 from mxarray.core.errors import CapabilityError, FallbackWarning, check_choice, describe
 from mxarray.primitives.backends.base import Backend
 
-NAMES = ("reference", "cpu", "npu")
+NAMES = ("reference", "cpu", "npu", "cuda")
+_OPT_IN = "the cuda kernels have not yet run on a real card, so they need `with mx.backend('cuda')`"
 
 
 class _Choice(threading.local):
@@ -29,8 +30,9 @@ _warned: set[str] = set()
 class backend:
     """A context in which one backend runs every call, also in the backward pass of those calls.
 
-    `name` is `"reference"`, `"cpu"`, `"npu"`, or None to let the tensors' device decide. A forced backend
-    raises `mx.CapabilityError` for a call that it has no kernel for, instead of falling back.
+    `name` is `"reference"`, `"cpu"`, `"npu"`, `"cuda"`, or None to let the tensors' device decide. A forced
+    backend raises `mx.CapabilityError` for a call that it has no kernel for, instead of falling back.
+    The `"cuda"` kernels run only when forced.
     With `check=True`, group sizes on an accelerator are read and checked, which makes the host wait.
     """
 
@@ -67,7 +69,9 @@ def select(primitive: str, device: torch.device, *operands: Any, **params: Any) 
     if name == "meta":
         return load("reference")
     reason: str | None = f"there are no kernels for {device.type} tensors"
-    if name in NAMES:
+    if name == "cuda" and not forced:
+        reason = _OPT_IN
+    elif name in NAMES:
         candidate = load(name)
         if candidate.device_type in (None, device.type):
             reason = candidate.refusal(primitive, *operands, **params)

@@ -54,6 +54,18 @@ def test_a_forced_backend_raises_instead_of_falling_back(refusing):
             mx.quantize(torch.ones(32, device="meta"), mx.mxfp8)
 
 
+def test_cuda_tensors_run_on_reference_until_the_kernels_are_asked_for(monkeypatch):
+    monkeypatch.setattr(selection, "_warned", set())
+    card, x = torch.device("cuda"), torch.ones(2, 32, device="meta")
+    with pytest.warns(mx.FallbackWarning, match=r"real card.*mx.backend\('cuda'\)") as caught:
+        assert {selection.select("rotate", card, x).name for _ in range(3)} == {"reference"}
+    assert len(caught) == 1
+    with mx.backend("cuda"):
+        assert selection.select("rotate", card, x).name == "cuda"
+        with pytest.raises(mx.CapabilityError, match="needs cuda tensors"):
+            mx.quantize(torch.ones(32), mx.mxfp8)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="'reference', 'cpu'"):
         mx.backend("gpu")

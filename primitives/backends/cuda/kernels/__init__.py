@@ -1,0 +1,1 @@
+"""Triton source. Parameters in capitals are compile-time constants, mostly records from `specs`."""

@@ -1,0 +1,98 @@
+"""The values of a tile of a quantized matrix, in its stored orientation."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from mxarray.primitives.backends.cuda.kernels import codes, scales, tiles
+from mxarray.primitives.backends.cuda.kernels.floats import LARGEST, from_bits, narrow, saturate
+from mxarray.primitives.backends.cuda.kernels.tiles import Matrices
+
+_HUGE = tl.constexpr(2.0**127)
+
+
+class Parts(NamedTuple):
+    data: Matrices
+    width: int
+    scales: Matrices
+    global_scale: Any
+
+
+@triton.jit
+def _load(
+    q: tl.tuple, at: tl.tuple, columns: tl.tensor, S: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The elements, which are zero outside the group and the matrix, and each block's scale byte."""
+    tile = codes.load(q.data, at, q.width, S.blocks.codes.storage_bits, HEIGHT, WIDTH)
+    if S.padded:
+        tile = tl.where((at.left + tl.arange(0, WIDTH) < columns)[None, :], tile, 0)
+    row, column, inside = scales.positions(at, at.live_end, columns, S.blocks, HEIGHT, WIDTH)
+    byte = tl.load(tiles.addresses(q.scales, at.matrix, row, column), inside, 0).to(tl.int32)
+    return codes.decode(tile, S.blocks.codes), byte
+
+
+@triton.jit
+def global_scale(q: tl.tuple, at: tl.tuple, groups: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """1 for a tile without rows to read."""
+    index = at.matrix * groups + at.group if S.is_grouped else at.matrix
+    return tl.load(q.global_scale + index, at.top < at.live_end, 1.0)
+
+
+@triton.jit
+def exact(
+    q: tl.tuple,
+    at: tl.tuple,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    S: tl.constexpr,
+    LIMIT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """The reference's float32 values."""
+    elements, byte = _load(q, at, columns, S, HEIGHT, WIDTH)
+    scale = scales.decode(byte, S.blocks)
+    if q.global_scale is not None:
+        scale = saturate(scale * global_scale(q, at, groups, S), LARGEST)
+    values = elements * scales.spread(scale, HEIGHT, WIDTH)
+    if S.blocks.codes.specials == "ieee":
+        values = tl.where(tl.abs(elements) > LARGEST, values, saturate(values, LIMIT))
+    else:
+        values = saturate(values, LIMIT)
+    return values
+
+
+@triton.jit
+def for_tensor_cores(
+    q: tl.tuple, at: tl.tuple, columns: tl.tensor, S: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The values before any global scale. Each is zero, a normal number and exact, or not finite.
+
+    Under a scale that could give subnormals, all but zeros are made to overflow. So a block of zeros, which
+    has the smallest scale, stays usable.
+    """
+    elements, byte = _load(q, at, columns, S, HEIGHT, WIDTH)
+    if S.blocks.is_mx:
+        tiny = byte <= max(127 + S.blocks.codes.mantissa_bits - S.blocks.codes.lowest_binade, 0)
+        elements *= scales.spread(tl.where(tiny, _HUGE, 1.0), HEIGHT, WIDTH)
+        scale = tl.where(tiny, _HUGE, from_bits(byte << 23))  # infinite for NaN's byte
+    else:
+        scale = scales.decode(byte, S.blocks)
+    return elements * scales.spread(scale, HEIGHT, WIDTH)
+
+
+@triton.jit
+def dequantize(
+    q: tl.tuple,
+    S: tl.constexpr,
+    out: tl.tuple,
+    tiling: tl.tuple,
+    LIMIT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    at = tiles.locate(tiling, HEIGHT, WIDTH)
+    if at.top < at.end:
+        values = exact(q, at, tiling.columns, tiling.groups, S, LIMIT, HEIGHT, WIDTH)
+        tiles.store(out, at, tiling.columns, narrow(values, out.start.dtype.element_ty))

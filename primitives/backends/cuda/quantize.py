@@ -1,0 +1,77 @@
+"""Plans the launches of a quantization. Two jobs share one read of the input.
+
+A global scale needs one read before that, for the largest magnitude of each matrix or group.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from mxarray.core import packing
+from mxarray.core.blocking import Geometry
+from mxarray.core.encoding import Job
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import QuantizedTensor, assemble
+from mxarray.primitives.backends import reference
+from mxarray.primitives.backends.cuda import launch, specs
+from mxarray.primitives.backends.cuda.kernels import quantize as kernels
+from mxarray.primitives.backends.reference.scales import prescale_correction
+
+_LARGEST_SHARED_TILE = 128 * 128
+
+
+class _Plan:
+    """One job, with its results allocated."""
+
+    def __init__(self, x: torch.Tensor, groups: Groups | None, job: Job) -> None:
+        (encoding, given), format = job, job[0].format
+        geometry = Geometry(x.shape, format, encoding.axis, groups)
+        self.spec = spec = specs.quantization(encoding, groups is not None)
+        self.height = max(spec.blocks.height, encoding.rotation if encoding.axis == -2 else 1)
+        self.width = max(spec.blocks.width, encoding.rotation if encoding.axis == -1 else 1)
+
+        width = packing.packed_length(x.shape[-1], format.element.storage_bits)
+        data = x.new_empty((*x.shape[:-1], width), dtype=torch.uint8)
+        # No program owns the rows of scales between two groups.
+        scales = (x.new_zeros if spec.blocks.restart else x.new_empty)(
+            geometry.scale_shape, dtype=torch.uint8
+        )
+        amax, global_scale = None, prescale_correction(encoding, geometry, x.device)
+        if format.is_two_level:
+            amax = x.new_zeros(geometry.global_shape, dtype=torch.int32)
+            global_scale = x.new_empty(geometry.global_shape, dtype=torch.float32)
+        wanted, key, signs = (
+            None if part is None else part.contiguous() for part in (given.scale, given.key, given.signs)
+        )
+        rows, columns = scales.shape[-2:]
+        self.buffers = kernels.Buffers(
+            data, width, scales, rows, columns, amax, global_scale, wanted, key, signs
+        )
+        self.result = assemble(data, scales, format, encoding.axis, x, groups, global_scale=global_scale)
+
+
+def _tile_shape(x: torch.Tensor, plans: Sequence[_Plan]) -> tuple[int, int]:
+    return launch.tile_shape(x.shape[-2], max(p.height for p in plans), max(p.width for p in plans))
+
+
+def _run(x: torch.Tensor, groups: Groups | None, plans: Sequence[_Plan]) -> None:
+    height, width = _tile_shape(x, plans)
+    if len(plans) == 2 and height * width > _LARGEST_SHARED_TILE:
+        for plan in plans:
+            _run(x, groups, [plan])
+        return
+    tiling, programs = launch.tiling(x.shape, groups, height, width)
+    second = (plans[1].buffers, plans[1].spec) if len(plans) == 2 else (None, None)
+    arguments = (launch.matrices(x), tiling, plans[0].buffers, plans[0].spec, *second, height, width)
+    if any(plan.buffers.amax is not None for plan in plans):
+        launch.run(kernels.measure, programs, x.device, *arguments, num_warps=launch.warps(height, width))
+    launch.run(kernels.quantize, programs, x.device, *arguments, num_warps=launch.warps(height, width))
+
+
+def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+    if x.numel() == 0:
+        return reference.BACKEND.quantize(x, groups, jobs)
+    plans = [_Plan(x, groups, job) for job in jobs]
+    for first in range(0, len(plans), 2):
+        _run(x, groups, plans[first : first + 2])
+    return [plan.result for plan in plans]
