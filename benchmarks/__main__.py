@@ -1,14 +1,18 @@
 """Every benchmark, in one run."""
 
-from benchmarks import first_call, harness, mla, nvfp4, project, quantize, scaled
+from benchmarks import decoding, first_call, growth, harness, mla, nvfp4, overhead, project, quantize, scaled
 
 if __name__ == "__main__":
     harness.main(
-        quantize.measure,
+        quantize.against_copy,
+        quantize.against_torchao,
         scaled.quantizing,
         scaled.integer_product,
         nvfp4.measure,
         project.measure,
+        decoding.measure,
+        overhead.measure,
+        growth.measure,
         mla.speed,
         mla.donation,
         first_call.measure,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import llvmlite.binding
 import torch
 
+import mxarray as mx
 from mxarray.cli.arguments import positive_int
 from mxarray.cli.measures import median_seconds
 from mxarray.cli.table import table
@@ -36,6 +37,12 @@ class Report(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+
+def uniform_routing(experts: int, tokens: int) -> mx.Groups:
+    """Each token picks an expert at random."""
+    choices = torch.randint(experts, (tokens,), generator=torch.Generator().manual_seed(0))
+    return mx.Groups.from_counts(choices.bincount(minlength=experts))
 
 
 def milliseconds(seconds: float) -> str:

@@ -15,12 +15,17 @@ class Case(NamedTuple):
     k: int
     n: int
     target: float
+    is_skewed: bool = True
 
 
 CASES = [
-    Case("mxfp8", experts=8, tokens=4096, k=2048, n=1408, target=1.6),
-    Case("mxfp8", experts=32, tokens=3584, k=1024, n=1024, target=2),
-    Case("nvfp4", experts=8, tokens=4096, k=2048, n=1408, target=2),
+    Case("mxfp8", experts=8, tokens=4096, k=2048, n=1408, target=1.2),
+    Case("w4a8", experts=8, tokens=4096, k=2048, n=1408, target=1.2),
+    Case("nvfp4", experts=8, tokens=4096, k=2048, n=1408, target=1.5),
+    Case("mxfp8", experts=32, tokens=3584, k=1024, n=1024, target=1.4),
+    Case("w4a8", experts=32, tokens=3584, k=1024, n=1024, target=1.4),
+    Case("mxfp8", experts=256, tokens=8192, k=1024, n=1024, target=1.4, is_skewed=False),
+    Case("w4a8", experts=256, tokens=8192, k=1024, n=1024, target=1.4, is_skewed=False),
 ]
 
 
@@ -30,6 +35,8 @@ def _rows(case: Case, options: harness.Options) -> list[list[str]]:
     rows = []
     for stored, weights in (("[G,N,K]", w), ("[G,K,N]", w.contiguous())):
         layer = layer_around(weights, tokens)
+        if not case.is_skewed:
+            layer = layer._replace(groups=harness.uniform_routing(case.experts, tokens))
         quantized = steps.quantized(layer, getattr(mx.recipes, case.recipe))
         seconds = options.time(mxarray=quantized, **measures.baselines(layer))
         ours, faster = seconds.pop("mxarray"), min(seconds, key=seconds.__getitem__)
@@ -49,7 +56,7 @@ def _rows(case: Case, options: harness.Options) -> list[list[str]]:
 def measure(options: harness.Options) -> harness.Report:
     header = ["work", "stored", "empty", "mxarray", "unquantized", "mxarray / unquantized"]
     rows = [row for case in CASES for row in _rows(case, options)]
-    return harness.Report("Forward and backward, skewed routing, against torch._grouped_mm", header, rows)
+    return harness.Report("Forward and backward, against torch._grouped_mm", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Several quantizations of one tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,10 @@ def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> lis
         results[twin] if twin == n else evolve(results[twin], axis=jobs[n][0].axis)
         for n, twin in enumerate(twins)
     ]
+
+
+def shortcut(x: torch.Tensor, encoding: Encoding) -> Callable[[torch.Tensor], QuantizedTensor] | None:
+    return _QUANTIZE.context(x, None, encodings=(encoding,)).backend.shortcut(x, encoding)
 
 
 def _along_leading_axis(

@@ -1,5 +1,7 @@
 """Quantizing and decoding. Their gradients are straight-through, in full precision."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,16 +21,21 @@ from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
 from mxarray.core.record import Record, record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
+from mxarray.core.torch_internals import is_plain_memory
 from mxarray.core.validation import check_axis, check_quantized, groups_of_rows
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed, zero_past_groups
+from mxarray.primitives.backends import selection
 from mxarray.transforms import given, options
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.options import ScaleRule
 from mxarray.transforms.rotation import Hadamard, signs_of
 from mxarray.transforms.tracing import traceable
+
+_SMALL, _MOST_SHORTCUTS = 1 << 16, 512
+_SHORTCUTS: dict[Any, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
 
 
 @record
@@ -81,6 +88,9 @@ class Quantizer(Record):
         groups: Groups | None = None,
         key: torch.Tensor | None = None,
     ) -> QuantizedTensor:
+        eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
+        if eager_and_plain and (run := _shortcut(x, axis, self)):
+            return run(x)
         result: QuantizedTensor = quantize_many(x, [(self, axis, key)], groups=groups)[0]
         return result
 
@@ -150,6 +160,23 @@ def _job(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: 
     return encoding, Given(given.from_rule(quantizer.scale_rule, x, geometry), key=key)
 
 
+def _shortcut(x: Any, axis: int, options: Any) -> Callable[[torch.Tensor], QuantizedTensor] | None:
+    """A plan that is kept for a small, plain, untracked tensor. `options` is a Quantizer or its arguments."""
+    if not (type(axis) is int and is_plain_memory(x) and x.numel() <= _SMALL and not is_wanted(x)):
+        return None
+    if isinstance(options, Quantizer) and callable(options.scale_rule):
+        return None
+    case = x.shape, x.dtype, axis, options, selection.choice.value
+    if case not in _SHORTCUTS:
+        check_float_tensor("quantize", "x", x)
+        quantizer = options if isinstance(options, Quantizer) else Quantizer(*options)
+        encoding = encoding_of(quantizer, negative_axis("quantize", axis, x.ndim))
+        if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
+            _SHORTCUTS.clear()
+        _SHORTCUTS[case] = None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
+    return _SHORTCUTS.get(case)
+
+
 def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:
     return (_quantize if is_wanted(x) else quantize_primitive.quantize)(x, groups, jobs) if jobs else []
 
@@ -179,6 +206,16 @@ def quantize(
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
+    rare = groups, key, target_max, symmetric, scale_max, scale, zero_point, smooth
+    if prescale == 1 and not any(map(operator.is_not, rare, itertools.repeat(None))):
+        options = format, scale_rule, rounding
+        if (
+            isinstance(format, Format)
+            and isinstance(scale_rule, str | None)
+            and isinstance(rounding, str)
+            and (run := _shortcut(x, axis, options))
+        ):
+            return run(x)
     check_float_tensor("quantize", "x", x)
     if scale is None and zero_point is not None:
         raise ValueError("quantize: zero_point needs a scale. To measure both, use symmetric=False.")

@@ -46,6 +46,13 @@ def is_concrete(*tensors: torch.Tensor) -> bool:
     return all(type(t) in _PLAIN_TYPES and torch._C._has_storage(t) and not t.is_meta for t in tensors)
 
 
+def is_plain_memory(x: object) -> bool:
+    """Whether a kernel may read `x` straight from its address on the host."""
+    if not (isinstance(x, torch.Tensor) and is_concrete(x) and x.is_cpu and x.layout is torch.strided):
+        return False
+    return not (x.is_nested or x.is_neg() or x._is_zerotensor()) and x.is_contiguous()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A number that changes with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -1,16 +1,16 @@
 """Vectorised, threaded kernels, generated from the format record. Their bytes equal the reference's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import GIVEN, Job
+from mxarray.core.encoding import GIVEN, Encoding, Job
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.cpu import decode, products, quantize, rotate
+from mxarray.primitives.backends.cpu import decode, products, quantize, rotate, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
 
@@ -39,6 +39,11 @@ class Cpu(Backend):
 
     def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
         return quantize.quantize(x, groups, jobs)
+
+    def shortcut(
+        self, like: torch.Tensor, encoding: Encoding
+    ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
+        return shortcut.plan(like, encoding)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

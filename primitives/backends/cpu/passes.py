@@ -49,17 +49,28 @@ def _bands(rows: int, height: int, ends: list[int] | None) -> "array.array[int]"
     return bands
 
 
+class Tiles:
+    """The tasks of one pass over `x`, with the table of bands that `tiling` points to."""
+
+    def __init__(self, x: torch.Tensor, ends: list[int] | None, height: int | None, unit: int) -> None:
+        rows, columns = x.shape[-2:]
+        self.height = height = height or max(1, _TASK_BYTES // (columns * x.itemsize))
+        narrowest = 1024 if height <= 64 else PIECE  # a tall tile leaves the cache anyway, so read long rows
+        strip, unit = (
+            max(_TASK_BYTES // (min(height, rows or 1) * x.itemsize), narrowest),
+            math.lcm(LANES, unit),
+        )
+        strip = min(-(-strip // unit) * unit, columns)
+        self._bands = bands = _bands(rows, height, ends)
+        self.tiling = Tiling(
+            rows, columns, bands.buffer_info()[0], len(bands) // 2, strip, -(-columns // strip)
+        )
+        self.count = math.prod(x.shape[:-2]) * self.tiling.band_count * self.tiling.strip_count
+
+
 def _one_pass(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step], height: int | None) -> None:
-    rows, columns = x.shape[-2:]
-    height = height or max(1, _TASK_BYTES // (columns * x.itemsize))
-    narrowest = 1024 if height <= 64 else PIECE  # a tall tile leaves the cache anyway, so read long rows
-    unit = math.lcm(LANES, *[step.unit for step in steps])
-    strip = min(max(_TASK_BYTES // (min(height, rows or 1) * x.itemsize), narrowest), columns)
-    strip = min(-(-strip // unit) * unit, columns)
-    bands = _bands(rows, height, ends)
-    tiling = Tiling(rows, columns, bands.buffer_info()[0], len(bands) // 2, strip, -(-columns // strip))
-    tasks = math.prod(x.shape[:-2]) * tiling.band_count * tiling.strip_count
-    launch.launch([step.bind(tiling, height) for step in steps], tasks, x.numel())
+    tiles = Tiles(x, ends, height, math.lcm(*[step.unit for step in steps]))
+    launch.launch([step.bind(tiles.tiling, tiles.height) for step in steps], tiles.count, x.numel())
 
 
 def run(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step]) -> None:

@@ -10,7 +10,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
 from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
-from mxarray.primitives.backends.cpu import gemm, memory
+from mxarray.primitives.backends.cpu import gemm, memory, pairs, skinny
 from mxarray.primitives.backends.cpu.decode import dequantize
 from mxarray.primitives.backends.cpu.panels import Panels
 from mxarray.primitives.backends.reference import products as reference
@@ -95,8 +95,19 @@ class _Product:
                 )
 
 
+def _without_panels(a: Operand, w: Operand, ends: list[int], dtype: torch.dtype) -> torch.Tensor | None:
+    """The product by one of the kernels for few tokens an expert, if one takes it."""
+    if not isinstance(w, QuantizedTensor) or not dtype.is_floating_point:
+        return None
+    result = pairs.product(a, w, ends, dtype)
+    return skinny.product(a, w, ends, dtype) if result is None else result
+
+
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
-    spans = list(itertools.starmap(range, itertools.pairwise([0, *groups.ends.tolist()])))
+    ends = groups.ends.tolist()
+    if b.ndim == 3 and (out := _without_panels(a, b, ends, dtype)) is not None:
+        return out
+    spans = list(itertools.starmap(range, itertools.pairwise([0, *ends])))
     product, (height, depth) = _Product(a, b, dtype, group_count=len(spans) if b.ndim == 2 else 0), a.shape
     if b.ndim == 2:
         out = memory.empty((len(spans), height, b.shape[-1]), dtype)
@@ -136,6 +147,10 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
     ):
         with torch.autocast("cpu", enabled=False):
             return (a @ b).contiguous()
+    if b.ndim == 2 and (rows := as_one_matrix(a)) is not None:
+        sums = _without_panels(rows, b, [rows.shape[0]], dtype if bias is None else torch.float32)
+        if sums is not None:
+            return factors.finish(sums.view(*a.shape[:-1], width), None, None, bias, dtype)
     numbers = (torch.arange(math.prod(x.shape[:-2]), device="cpu").view(x.shape[:-2]) for x in (a, b))
     of_a, of_b = torch.broadcast_tensors(*numbers)
     result = memory.empty((*of_a.shape, height, width), dtype)

@@ -41,7 +41,7 @@ def worker_source() -> str:
 
 
 @functools.cache
-def _worker() -> Callable[[int], None]:
+def worker() -> Callable[[int], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiler.load(worker_source()))
 
 
@@ -58,25 +58,30 @@ def _openmp() -> Callable[..., None] | None:
     return parallel
 
 
+def job(steps: Sequence[Step], tasks: int, threads: int) -> "array.array[int]":
+    # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
+    words = array.array("q", (0, tasks, 0, tasks // (8 * threads) + 1))
+    for kernel, arguments in steps:
+        words.extend((kernel, 8 * len(arguments) + 16, *arguments))
+    words[2] = 8 * len(words)
+    return words
+
+
 def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
     """Run the steps, in order, on each task. `elements` sizes the job, to keep a small one on one thread."""
     threads = torch.get_num_threads()
-    # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
-    job = array.array("q", (0, tasks, 0, tasks // (8 * threads) + 1))
-    for kernel, arguments in steps:
-        job.extend((kernel, 8 * len(arguments) + 16, *arguments))
-    job[2] = 8 * len(job)
-    address, worker = job.buffer_info()[0], _worker()
+    words = job(steps, tasks, threads)
+    address, work = words.buffer_info()[0], worker()
     if min(threads, tasks, elements // _ELEMENTS_PER_THREAD) < 2:
-        worker(address)
+        work(address)
     elif os.getpid() == _PROCESS and (parallel := _openmp()):  # OpenMP's threads do not survive a fork
-        parallel(worker, address, threads, 0)
+        parallel(work, address, threads, 0)
     else:
-        helpers = [threading.Thread(target=worker, args=(address,)) for _ in range(min(threads, tasks) - 1)]
+        helpers = [threading.Thread(target=work, args=(address,)) for _ in range(min(threads, tasks) - 1)]
         try:
             for helper in helpers:
                 helper.start()
         finally:
-            worker(address)
+            work(address)
             for helper in filter(threading.Thread.is_alive, helpers):
                 helper.join()

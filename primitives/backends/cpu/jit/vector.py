@@ -12,6 +12,18 @@ Type: TypeAlias = Any
 Number: TypeAlias = "Value | int | float"
 
 
+class _BFloat16(ir.HalfType):  # type: ignore[misc]
+    """llvmlite has no name for it."""
+
+    _instance_cache = None
+
+    def __new__(cls) -> "_BFloat16":
+        return object.__new__(cls)
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
 def width_of(scalar: Type) -> int:
     return int(scalar.width) if isinstance(scalar, ir.IntType) else {F16: 16, F32: 32}[scalar]
 
@@ -103,6 +115,9 @@ class Value:
         mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
         return self._new(self.builder.shuffle_vector(self.ir, (self if second is None else second).ir, mask))
 
+    def joined(self, second: "Value") -> "Value":
+        return self.take(range(2 * (self.lanes or 0)), second)
+
     def view(self, scalar: Type) -> "Value":
         """The same bits as another type. The lane count follows."""
         lanes = self.lanes and self.lanes * width_of(self.scalar) // width_of(scalar)
@@ -136,6 +151,42 @@ class Value:
     def max(self, other: Number) -> "Value":
         """A NaN in `self` stays."""
         return (self < other).where(other, self)
+
+    def shift_signed(self, count: int) -> "Value":
+        """Shift right, repeating the sign bit."""
+        return self._new(self.builder.ashr(self.ir, self.paired(count)[1].ir))
+
+    def plus_product(self, a: "Value", b: Number) -> "Value":
+        """`self + a * b` on float32 vectors, fused where the CPU can."""
+        a, b = a.paired(b)
+        return self._new(
+            call(self.builder, f"llvm.fmuladd.v{self.lanes}f32", self.ir.type, a.ir, b.ir, self.ir)
+        )
+
+    def plus_pair_products(self, a: "Value", b: "Value") -> "Value":
+        """Add the two bfloat16 products of each 32-bit lane. AVX-512 only, and it flushes subnormals."""
+        pairs = [self.builder.bitcast(v.ir, ir.VectorType(_BFloat16(), 32)) for v in (a, b)]
+        return self._new(
+            call(self.builder, "llvm.x86.avx512bf16.dpbf16ps.512", self.ir.type, self.ir, *pairs)
+        )
+
+    def permuted(self, indices: "Value") -> "Value":
+        """`self[indices % 32]` for 32 lanes of 16 bits. AVX-512 only."""
+        return self._new(
+            call(self.builder, "llvm.x86.avx512.permvar.hi.512", self.ir.type, self.ir, indices.ir)
+        )
+
+    def opaque(self) -> "Value":
+        """The same register. LLVM cannot merge the shuffles around it into slower ones. x86 only."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return self._new(self.builder.asm(signature, "", "=v,0", [self.ir], False))
+
+    def sum(self) -> "Value":
+        """Over the lanes, by halves."""
+        value = self
+        while (half := (value.lanes or 0) // 2) > 0:
+            value = value.take(range(half)) + value.take(range(half, 2 * half))
+        return self._new(self.builder.extract_element(value.ir, I32(0)))
 
     def abs(self) -> "Value":
         return (self.view(I32) & 0x7FFFFFFF).view(F32)

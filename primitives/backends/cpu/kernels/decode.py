@@ -13,7 +13,7 @@ from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
 from mxarray.primitives.backends.reference.two_level import LARGEST
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
-_SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
+SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
 
 
 class Arguments(NamedTuple):
@@ -94,7 +94,7 @@ def source(
                 if has_infinity:
                     values = elements.abs().equals(math.inf).where(exact, values)
                 if watch:
-                    tiny = (exact.abs() < _SMALLEST_SAFE) & exact.differs(0)
+                    tiny = (exact.abs() < SMALLEST_SAFE) & exact.differs(0)
                     unsafe.value |= tiny | (exact.abs() > _LARGEST_SAFE)
                     result = (values.view(I32) >> 16).to(floats.bits_type(dtype))  # exact, unless unsafe
                 else:
