@@ -1,7 +1,5 @@
 """Quantizing and decoding. Their gradients are straight-through, in full precision."""
 
-import itertools
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +19,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
 from mxarray.core.record import Record, record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
-from mxarray.core.torch_internals import is_plain_memory
+from mxarray.core.torch_internals import is_plain_memory, is_tracked
 from mxarray.core.validation import check_axis, check_quantized, groups_of_rows
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import quantize as quantize_primitive
@@ -35,7 +33,7 @@ from mxarray.transforms.rotation import Hadamard, signs_of
 from mxarray.transforms.tracing import traceable
 
 _SMALL, _MOST_SHORTCUTS = 1 << 16, 512
-_SHORTCUTS: dict[Any, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
+_SHORTCUTS: dict[Any, list[Callable[[torch.Tensor], QuantizedTensor] | None]] = {}
 
 
 @record
@@ -89,7 +87,7 @@ class Quantizer(Record):
         key: torch.Tensor | None = None,
     ) -> QuantizedTensor:
         eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
-        if eager_and_plain and (run := _shortcut(x, axis, self)):
+        if eager_and_plain and (run := _shortcut(x, axis, self, self.scale_rule, self.rounding)):
             return run(x)
         result: QuantizedTensor = quantize_many(x, [(self, axis, key)], groups=groups)[0]
         return result
@@ -160,21 +158,26 @@ def _job(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: 
     return encoding, Given(given.from_rule(quantizer.scale_rule, x, geometry), key=key)
 
 
-def _shortcut(x: Any, axis: int, options: Any) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-    """A plan that is kept for a small, plain, untracked tensor. `options` is a Quantizer or its arguments."""
-    if not (type(axis) is int and is_plain_memory(x) and x.numel() <= _SMALL and not is_wanted(x)):
+def _shortcut(
+    x: Any, axis: int, what: Format | Quantizer, rule: Any, rounding: str
+) -> Callable[[torch.Tensor], QuantizedTensor] | None:
+    """A plan that is kept for a small, plain, untracked tensor."""
+    if not (type(axis) is int and type(rounding) is str and (rule is None or type(rule) is str)):
         return None
-    if isinstance(options, Quantizer) and callable(options.scale_rule):
+    if not is_plain_memory(x) or x.numel() > _SMALL or is_tracked(x):
         return None
-    case = x.shape, x.dtype, axis, options, selection.choice.value
-    if case not in _SHORTCUTS:
+    case = x.shape, x.dtype, axis, what._key, rule, rounding, selection.choice.value
+    with_plan = _SHORTCUTS.get(case)
+    if with_plan is None:
         check_float_tensor("quantize", "x", x)
-        quantizer = options if isinstance(options, Quantizer) else Quantizer(*options)
+        quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
         encoding = encoding_of(quantizer, negative_axis("quantize", axis, x.ndim))
         if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
             _SHORTCUTS.clear()
-        _SHORTCUTS[case] = None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
-    return _SHORTCUTS.get(case)
+        with_plan = _SHORTCUTS[case] = [
+            None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
+        ]
+    return with_plan[0]
 
 
 def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:
@@ -206,16 +209,10 @@ def quantize(
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
-    rare = groups, key, target_max, symmetric, scale_max, scale, zero_point, smooth
-    if prescale == 1 and not any(map(operator.is_not, rare, itertools.repeat(None))):
-        options = format, scale_rule, rounding
-        if (
-            isinstance(format, Format)
-            and isinstance(scale_rule, str | None)
-            and isinstance(rounding, str)
-            and (run := _shortcut(x, axis, options))
-        ):
-            return run(x)
+    is_usual = groups is None and key is None and target_max is None and symmetric is None and prescale == 1
+    is_usual = is_usual and scale_max is None and scale is None and zero_point is None and smooth is None
+    if is_usual and type(format) is Format and (run := _shortcut(x, axis, format, scale_rule, rounding)):
+        return run(x)
     check_float_tensor("quantize", "x", x)
     if scale is None and zero_point is not None:
         raise ValueError("quantize: zero_point needs a scale. To measure both, use symmetric=False.")

@@ -190,6 +190,24 @@ def _build(fields: dict[str, Any]) -> QuantizedTensor:
     return q
 
 
+def refiller(model: QuantizedTensor) -> Callable[..., QuantizedTensor]:
+    """A quick way to many values like `model`, from their data, scales and global scale. Eager only."""
+    setters = [getattr(QuantizedTensor, name).__set__ for name in _FIELDS]
+    set_data, set_scales, set_global_scale = setters[:3]
+    others = [(setter, getattr(model, name)) for setter, name in zip(setters[3:], _FIELDS[3:], strict=True)]
+
+    def build(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None) -> QuantizedTensor:
+        q = object.__new__(QuantizedTensor)
+        set_data(q, data)
+        set_scales(q, scales)
+        set_global_scale(q, global_scale)
+        for setter, value in others:
+            setter(q, value)
+        return q
+
+    return build
+
+
 class Source(Protocol):
     @property
     def shape(self) -> torch.Size: ...

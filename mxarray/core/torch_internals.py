@@ -43,12 +43,15 @@ def is_concrete(*tensors: torch.Tensor) -> bool:
     """Whether the tensors are real memory that no transform, tracer or dispatch mode is watching."""
     if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return False
-    return all(type(t) in _PLAIN_TYPES and torch._C._has_storage(t) and not t.is_meta for t in tensors)
+    for t in tensors:
+        if type(t) not in _PLAIN_TYPES or not torch._C._has_storage(t) or t.is_meta:
+            return False
+    return True
 
 
 def is_plain_memory(x: object) -> bool:
     """Whether a kernel may read `x` straight from its address on the host."""
-    if not (isinstance(x, torch.Tensor) and is_concrete(x) and x.is_cpu and x.layout is torch.strided):
+    if not (isinstance(x, torch.Tensor) and is_concrete(x) and x.is_cpu):  # a sparse tensor has no storage
         return False
     return not (x.is_nested or x.is_neg() or x._is_zerotensor()) and x.is_contiguous()
 
