@@ -14,7 +14,7 @@ import mxarray as mx
 from mxarray.core.encoding import Encoding
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, launch
-from mxarray.primitives.backends.cpu.kernels import decode, quantize
+from mxarray.primitives.backends.cpu.kernels import choose, decode, encode, measure, quantize, rotate, skinny
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 
 AGREE = """
@@ -48,15 +48,25 @@ def test_bytes_are_equal_without_avx512():
     run_python(code, ATEN_CPU_CAPABILITY="avx2")
 
 
-@pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.mxfp4])
+def every_portable_source(format, axis, dtype):
+    encoding, spans = Encoding(format, axis, "round_up", "nearest"), Spans(*(1, format.run)[:: 2 * axis + 3])
+    yield quantize.source(encoding, dtype)
+    yield decode.source(format, spans, 32, False, format.is_two_level, dtype, False)
+    if dtype == torch.float16:
+        yield measure.source(spans, "size", dtype)
+        yield choose.source(encoding)
+        yield encode.source(encoding._replace(rounding="stochastic"), spans, dtype)
+        yield rotate.source(16, axis, False, dtype)
+    elif skinny.decodes(format.grid):
+        yield skinny.source(format, *spans, format.is_two_level, axis == -1)
+
+
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.nvfp4], ids=str)
 @pytest.mark.parametrize("axis", [-1, -2])
-def test_kernels_compile_for_aarch64(format, axis):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_kernels_compile_for_aarch64(format, axis, dtype):
     target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    encoding = Encoding(format, axis, "round_up", "nearest")
-    for text in (
-        quantize.source(encoding, torch.float16),
-        decode.source(format, Spans(*(1, 32)[:: 2 * axis + 3]), 32, False, False, torch.float16, False),
-    ):
+    for text in every_portable_source(format, axis, dtype):
         code = compiler.object_code(text, target)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine
         assert b"hfsf" not in code and b"sfhf" not in code  # no software conversion of half precision

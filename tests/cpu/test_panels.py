@@ -13,6 +13,7 @@ def small_panels(request, monkeypatch):
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 4096)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 0)
+    monkeypatch.setattr(products, "_without_panels", lambda *_: None)
 
 
 def assert_matches_reference(run):

@@ -1,17 +1,22 @@
-"""The kernels for a few tokens an expert, and for small tensors."""
+"""The kernel for a few tokens an expert."""
 
 import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import products, shortcut
-from tests.helpers import PRESETS, assert_product, assert_same_bytes, decoded, varied
+from mxarray.primitives.backends.cpu import pairs, products
+from tests.helpers import assert_product, decoded, varied
 from tests.transforms.helpers import grouped_product
 
 COUNTS = [1, 0, 2, 3, 4, 9]
 GROUPS = mx.Groups.from_counts(COUNTS)
 FORMATS = [mx.mxfp8, mx.mxfp8_e5m2, mx.mxfp4, mx.mxint8, mx.nvfp4, mx.nvfp4_2d, mx.per_axis(mx.int4)]
 FORMATS += [mx.per_tensor(mx.e4m3), mx.per_block(mx.e4m3, (128, 128)), mx.Format(mx.e1m2, 128)]
+
+
+@pytest.fixture(autouse=True)
+def without_pairs(monkeypatch):
+    monkeypatch.setattr(pairs, "most_tokens", lambda: 0)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -47,16 +52,3 @@ def test_extreme_values_give_the_references_result(case, transposed):
         (q.data if case == "NaN code" else q.scales)[2, 3] = 255
     b = q.mT if transposed else q
     assert_product(mx.matmul(x, b), x.double() @ decoded(b), x.double().abs() @ decoded(b).abs(), 128)
-
-
-@pytest.mark.parametrize("format", PRESETS, ids=str)
-@pytest.mark.parametrize("axis", [-1, -2])
-def test_a_small_tensor_is_planned_once(monkeypatch, format, axis):
-    mx.quantize(varied(2, 37, 45), format, axis)
-    monkeypatch.delattr(shortcut, "plan")
-    x = varied(2, 37, 45)
-    found = mx.quantize(x, format, axis)
-    with mx.backend("reference"):
-        assert_same_bytes(found, mx.quantize(x, format, axis))
-    with pytest.raises(TypeError, match="must be an integer"):
-        mx.quantize(x, format, float(axis))

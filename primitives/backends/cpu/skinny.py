@@ -39,29 +39,28 @@ def _by_phase(x: torch.Tensor, first: int, second: int) -> torch.Tensor:
     return x.view(-1, first, second).mT.reshape(x.shape)
 
 
+def _tokens(a: Operand, w: QuantizedTensor) -> torch.Tensor:
+    """In float32, times the kernel's gain, and in the order in which the kernel reads them."""
+    if isinstance(a, QuantizedTensor):
+        values = dequantize(stored(a), torch.float32)
+        a = values.mT if a.transposed else values
+    x = materialized(a.float() * kernel.gain(w.format.grid))
+    return _by_phase(x, kernel.LANES, kernel.phases(w.format.grid)) if w.transposed else x
+
+
 def product(a: Operand, w: QuantizedTensor, ends: list[int], dtype: torch.dtype) -> torch.Tensor | None:
     """`[T, K] x [G, K, N]` or `[T, K] x [K, N]`. None if the general way is faster or needed."""
     busy = len(set(ends) - {0})
     if not 0 < a.shape[0] <= busy * _most_tokens(dtype) or not _takes(a, w):
         return None
     q, (depth, width) = layouts.with_scale_layout(stored(w), "plain"), w.shape[-2:]
-    x = (dequantize(stored(a), torch.float32) if isinstance(a, QuantizedTensor) else a.float()) * kernel.gain(
-        q.format.grid
-    )
-    x, phases = (
-        materialized(x.mT if isinstance(a, QuantizedTensor) and a.transposed else x),
-        kernel.phases(q.format.grid),
-    )
-    x = _by_phase(x, kernel.LANES, phases) if w.transposed else x
+    x, phases = _tokens(a, w), kernel.phases(q.format.grid)
     out = torch.zeros(len(x), width, dtype=torch.float32, device="cpu")
     parts = [
         None if part is None else materialized(part) for part in (x, out, q.data, q.scales, q.global_scale)
     ]
-    strip = (
-        _ROWS_A_TASK
-        if w.transposed
-        else min(_COLUMNS_A_TASK, -(-width * busy // (128 * torch.get_num_threads())) * 64)
-    )
+    fair_share = -(-width * busy // (128 * torch.get_num_threads())) * 64
+    strip = _ROWS_A_TASK if w.transposed else min(_COLUMNS_A_TASK, fair_share)
     edges, strips = array.array("q", [0, *ends]), -(-width // strip)
     arguments = (
         *map(memory.address, parts),

@@ -152,6 +152,32 @@ class Value:
         """A NaN in `self` stays."""
         return (self < other).where(other, self)
 
+    def _intrinsic(self, name: str, other: Number) -> "Value":
+        a, b = self.paired(other)
+        name = f"llvm.{name}.v{a.lanes}i{width_of(a.scalar)}"
+        return self._new(call(self.builder, name, a.ir.type, a.ir, b.ir))
+
+    def minus_at_most(self, other: Number) -> "Value":
+        """Unsigned subtraction that stops at zero."""
+        return self._intrinsic("usub.sat", other)
+
+    def max_unsigned(self, other: Number) -> "Value":
+        return self._intrinsic("umax", other)
+
+    def at_most_unsigned(self, other: Number) -> "Value":
+        a, b = self.paired(other)
+        return self._new(self.builder.icmp_unsigned("<=", a.ir, b.ir))
+
+    def mean(self, other: int) -> "Value":
+        """Of unsigned 16-bit lanes, rounded up."""
+        return (self.to(I32) + (other + 1) >> 1).to(I16)
+
+    def all(self) -> "Value":
+        """Whether a mask holds in every lane."""
+        if self.lanes is None:
+            return self
+        return self._new(self.builder.bitcast(self.ir, ir.IntType(self.lanes))).equals(-1)
+
     def shift_signed(self, count: int) -> "Value":
         """Shift right, repeating the sign bit."""
         return self._new(self.builder.ashr(self.ir, self.paired(count)[1].ir))

@@ -1,4 +1,4 @@
-"""The kernel that turns block maxima into scales, where torch's operations would cost more than their work."""
+"""The kernel that turns block maxima into scales, for tensors too small for torch's operations."""
 
 import math
 from typing import Any, NamedTuple

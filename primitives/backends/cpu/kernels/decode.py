@@ -8,7 +8,7 @@ import torch
 from mxarray.core.formats import Format
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, words
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
 from mxarray.primitives.backends.reference.two_level import LARGEST
 
@@ -61,6 +61,8 @@ def source(
     limit = torch.finfo(dtype).max if dtype.is_floating_point else 128
     has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
     matrix, top = k.task // a.band_count, a.top + k.task % a.band_count * a.band
+    is_wide = dtype in (torch.bfloat16, torch.float32) and not has_global_scale
+    narrow, smallest = words.element_of(format) if is_wide else None, SMALLEST_SAFE if watch else 2.0**-126
     unsafe = k.variable(k.constant(I1, 0, lanes))
 
     with k.loop(top, (top + a.band).min(a.bottom)) as row:
@@ -77,9 +79,22 @@ def source(
                 run, offset = (
                     (data, column) if c0 is None else (data + column // c0 * a.tile_column_bytes, column % c0)
                 )
-                elements = codes.decode(
-                    k, codes.load_codes(k, run, offset, element.storage_bits, lanes, count), element
-                )
+                found = codes.load_codes(k, run, offset, element.storage_bits, lanes, count)
+                target, length = out + (column - a.left) * size, None if count is None else count * size
+                if narrow is None:
+                    k.store(target, in_float32(found, column, count), length)
+                    return
+                byte = reader.load(a.scales, I8, start, column, count)
+                ordinary = words.is_ordinary(byte, narrow, smallest, _LARGEST_SAFE).all()
+                ordinary &= words.is_number(found, narrow).all()
+                with k.when(ordinary):
+                    bits = words.decode(found, byte, narrow)
+                    k.store(target, bits if size == 2 else bits.to(I32) << 16, length)
+                with k.when(~ordinary):
+                    k.store(target, in_float32(found, column, count), length)
+
+            def in_float32(found: Value, column: Value, count: Value | None) -> Value:
+                elements = codes.decode(k, found, element)
                 if has_zero_point:
                     elements -= reader.load(a.zero_points, I8, start, column, count).to(F32)
                 is_float = format.scale is torch.float32
@@ -96,10 +111,8 @@ def source(
                 if watch:
                     tiny = (exact.abs() < SMALLEST_SAFE) & exact.differs(0)
                     unsafe.value |= tiny | (exact.abs() > _LARGEST_SAFE)
-                    result = (values.view(I32) >> 16).to(floats.bits_type(dtype))  # exact, unless unsafe
-                else:
-                    result = floats.narrow(values, dtype)
-                k.store(out + (column - a.left) * size, result, None if count is None else count * size)
+                    return (values.view(I32) >> 16).to(floats.bits_type(dtype))  # exact, unless unsafe
+                return floats.narrow(values, dtype)
 
             k.vectors(a.left, a.right, lanes, body)
     if watch:

@@ -3,13 +3,15 @@
 On each piece of its tile it finds the block maxima, turns them into scales a vector at a time, and encodes.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from mxarray.core.encoding import GIVEN, Encoding
-from mxarray.primitives.backends.cpu.jit.vector import F32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I16, I32, Value
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, words
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
@@ -39,6 +41,11 @@ class _Quantize(Tile):
         self.a = self.k.arguments(Arguments)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (self.k.buffer((PIECE + LANES) * 4) for _ in range(3))
+        self.narrow = words.element_of(encoding.format) if words.encodes(encoding, dtype) else None
+        self.offsets, self.ordinary = (
+            self.k.buffer((PIECE + LANES) * 2),
+            self.k.variable(self.k.constant(I1, 1)),
+        )
 
     def target(self, row: Value) -> Value:
         return self.row(self.a.data, row, self.a.row_bytes)
@@ -54,7 +61,8 @@ class _Quantize(Tile):
         target = a.scales + (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
 
         def body(i: Value, count: Value | None) -> None:
-            amax = floats.widen(k.load(self.maxima + i * size, self.bits, LANES), self.dtype)
+            largest = k.load(self.maxima + i * size, self.bits, LANES)
+            amax = floats.widen(largest, self.dtype)
             if self.encoding.format.is_two_level:
                 choice = scales.two_level(k, amax, outer[0], outer[1], self.encoding)
             else:
@@ -62,35 +70,42 @@ class _Quantize(Tile):
             k.store(target + i, choice.byte, count)
             k.store(self.inverses + i * 4, choice.multiplier)
             k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))
+            if self.narrow:
+                offsets, ordinary = words.offsets(choice.byte, largest, self.narrow)
+                k.store(self.offsets + i * 2, offsets)
+                self.ordinary.value &= (
+                    ordinary if count is None else ordinary | (k.iota(LANES) >= count.to(I32))
+                ).all()
 
+        self.ordinary.value = k.constant(I1, 1)
         k.vectors(0, total, LANES, body)
 
-    def factors(self, index: Value, lanes: int | None) -> tuple[Value, Value]:
+    def ways(self) -> Iterator[bool]:
+        """Emit the caller's loop once for each way to encode. True stands for the one in 16-bit lanes."""
+        if self.narrow is None:
+            yield False
+            return
+        for is_narrow in (True, False):
+            with self.k.when(self.ordinary.value.equals(is_narrow)):
+                yield is_narrow
+
+    def factors(self, is_narrow: bool, index: Value, lanes: int | None) -> tuple[Value, ...]:
+        if is_narrow:
+            return (self.k.load(self.offsets + index * 2, I16, lanes),)
         inverse = self.k.load(self.inverses + index * 4, F32, lanes)
         return inverse, self.k.load(self.masks + index * self.dtype.itemsize, self.bits, lanes)
 
     def encode(
-        self,
-        row: Value,
-        source: Value,
-        target: Value,
-        column: Value,
-        count: Value | None,
-        inverse: Value,
-        mask: Value,
+        self, row: Value, source: Value, target: Value, column: Value, count: Value | None, *factors: Value
     ) -> None:
-        bits = self.load(source, column, count) & mask
-        size = floats.magnitude(bits, self.dtype)
-        scaled = floats.widen(size, self.dtype) * inverse
-        result = codes.encode(
-            self.k,
-            scaled,
-            bits < 0,
-            size.differs(0),
-            self.element,
-            self.encoding.rounding,
-            self.noise.at(row, column),
-        )
+        bits = self.load(source, column, count)
+        if self.narrow and len(factors) == 1:
+            result = words.encode(bits, factors[0], self.narrow)
+        else:
+            inverse, bits = factors[0], bits & factors[1]
+            size, draws = floats.magnitude(bits, self.dtype), self.noise.at(row, column)
+            scaled, rounding = floats.widen(size, self.dtype) * inverse, self.encoding.rounding
+            result = codes.encode(self.k, scaled, bits < 0, size.differs(0), self.element, rounding, draws)
         codes.store_codes(self.k, target, column, result, self.element.storage_bits, count)
 
     def along_rows(self) -> None:
@@ -125,8 +140,8 @@ class _Quantize(Tile):
                 each_vector(body)
                 k.store(self.maxima + index * size, largest.value.largest())
 
-            def write(index: Value, each_vector: Any) -> None:
-                factors = self.factors(index, None)
+            def write(is_narrow: bool, index: Value, each_vector: Any) -> None:
+                factors = self.factors(is_narrow, index, None)
 
                 def body(column: Value, count: Value | None) -> None:
                     self.prefetch(source, self.tiling.columns + column)
@@ -136,7 +151,8 @@ class _Quantize(Tile):
 
             blocks(measure)
             self.scale(row, row, start // block, (stop - start + block - 1) // block)
-            blocks(write)
+            for is_narrow in self.ways():
+                blocks(functools.partial(write, is_narrow))
 
     def along_columns(self) -> None:
         k, size = self.k, self.dtype.itemsize
@@ -152,16 +168,21 @@ class _Quantize(Tile):
 
                 k.vectors(start, stop, LANES, measure)
             self.scale(self.top, self.band, start, stop - start)
-            with k.loop(self.top, self.bottom) as row:
-                source, target = self.source(row), self.target(row)
+            for is_narrow in self.ways():
+                self.write_columns(is_narrow, start, stop)
 
-                next_band = source + (self.bottom - self.top) * self.tiling.columns * size
+    def write_columns(self, is_narrow: bool, start: Value, stop: Value) -> None:
+        with self.k.loop(self.top, self.bottom) as row:
+            source, target = self.source(row), self.target(row)
+            next_band = source + (self.bottom - self.top) * self.tiling.columns * self.dtype.itemsize
 
-                def write(column: Value, count: Value | None) -> None:
-                    self.prefetch(next_band, column)
-                    self.encode(row, source, target, column, count, *self.factors(column - start, LANES))
+            def write(column: Value, count: Value | None) -> None:
+                self.prefetch(next_band, column)
+                self.encode(
+                    row, source, target, column, count, *self.factors(is_narrow, column - start, LANES)
+                )
 
-                k.vectors(start, stop, LANES, write)
+            self.k.vectors(start, stop, LANES, write)
 
 
 def source(encoding: Encoding, dtype: torch.dtype) -> str:

@@ -58,8 +58,10 @@ def two_level(k: Kernel, amax: Value, encode: Value, decode: Value, encoding: En
 
 
 def value(k: Kernel, byte: Value, format: Format) -> Value:
-    if format.is_mx:
-        return byte.equals(NAN_SCALE).where(math.nan, _power(byte.to(I32)))
+    if format.is_mx:  # the top mantissa bit makes both the subnormal of byte 0 and the NaN of byte 255
+        word = byte.to(I16)
+        bits = word << 7 | (word + 1 & 0xFE).equals(0).to(I16, signed=True) & 0x40
+        return (bits.to(I32) << 16).view(F32)
     if byte.lanes is None:
         return k.lookup(F32, [e4m3.value(code) for code in range(256)], byte)
     return codes.decode(k, byte.to(I16), e4m3)

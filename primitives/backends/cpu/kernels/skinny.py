@@ -124,13 +124,9 @@ class _Skinny:
     def dot(self, tokens: list[Value]) -> None:
         """The weight is stored `[N, K]`. Each token comes in the order of the phases."""
         k, a, span = self.k, self.a, self.column_span
-        chains = max(1, TOKENS // len(tokens))  # independent sums hide the latency of the additions
         with k.loop(self.left, self.right) as row:
             self.read_scales(row, row * 0, a.scale_columns)
-            source, sums = (
-                self.weight + row * a.depth // self.phases * 2,
-                [self.zeros(chains) for _ in tokens],
-            )
+            source, sums = self.weight + row * a.depth // self.phases * 2, self.zeros(len(tokens))
             xs = [a.x + token * a.depth * 4 for token in tokens]
             with k.loop(0, a.depth // self.chunk) as number:
                 words, column = self.words(source + number * 2 * LANES), number * self.chunk
@@ -140,16 +136,24 @@ class _Skinny:
                 else:
                     scale = k.load(self.scales + column // span * 4, F32, self.chunk // span)
                     scale = scale.take([lane * self.phases // span for lane in range(LANES)])
-                for phase in range(self.phases):
-                    values = self.phase(words, phase) * scale
-                    for x, totals in zip(xs, sums, strict=True):
-                        total = totals[phase % chains]
-                        total.value = total.value.plus_product(
-                            values, k.load(x + (column + phase * LANES) * 4, F32, LANES)
-                        )
-            for token, totals in zip(tokens, sums, strict=True):
-                whole = sum((total.value for total in totals[1:]), totals[0].value)
-                k.store(a.out + (token * a.width + row) * 4, whole.sum())
+                inputs = [
+                    [k.load(x + (column + i * LANES) * 4, F32, LANES) for i in range(self.phases)] for x in xs
+                ]
+                self.add_chunk(sums, [self.phase(words, i) for i in range(self.phases)], inputs, scale)
+            for token, total in zip(tokens, sums, strict=True):
+                k.store(a.out + (token * a.width + row) * 4, total.value.sum())
+
+    def add_chunk(
+        self, sums: list[Variable], weights: list[Value], inputs: list[list[Value]], scale: Value
+    ) -> None:
+        """The scale goes on each token's sum or on each phase, whichever are fewer."""
+        scales_sums = len(sums) < self.phases
+        weights = weights if scales_sums else [weight * scale for weight in weights]
+        for total, xs in zip(sums, inputs, strict=True):
+            partial = weights[0] * xs[0] if scales_sums else total.value.plus_product(weights[0], xs[0])
+            for weight, x in zip(weights[1:], xs[1:], strict=True):
+                partial = partial.plus_product(weight, x)
+            total.value = total.value.plus_product(partial, scale) if scales_sums else partial
 
     def axpy(self, tokens: list[Value]) -> None:
         """The weight is stored `[K, N]`. The result must be zero, and comes in the order of the phases."""
