@@ -174,3 +174,18 @@ def test_memory_is_reused_only_when_nothing_refers_to_it():
     assert second.data_ptr() != address
     del view
     assert memory.empty((3 << 18,), torch.float32).data_ptr() == address
+
+
+def test_memory_beyond_the_idle_limit_is_reused_but_never_adds_to_the_peak(monkeypatch):
+    for name, value in (("_MOST_IDLE", 4 << 20), ("_idle", []), ("_offered", [])):
+        monkeypatch.setattr(memory, name, value)
+    buffers = [memory.empty((4 << 20,), torch.uint8).fill_(1) for _ in range(3)]
+    addresses = {buffer.data_ptr() for buffer in buffers}
+    buffers.clear()
+    assert (len(memory._idle), len(memory._offered)) == (1, 2)
+    buffers += [memory.empty((4 << 20,), torch.uint8).fill_(2) for _ in range(3)]
+    assert {buffer.data_ptr() for buffer in buffers} == addresses
+    assert all(buffer.eq(2).all() for buffer in buffers)
+    buffers.clear()
+    larger = memory.empty((8 << 20,), torch.uint8)
+    assert larger.nbytes == 8 << 20 and not memory._offered

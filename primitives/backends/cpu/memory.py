@@ -14,23 +14,30 @@ _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 64 << 20
 _MOST_IDLE = 512 << 20
 
-# Oldest first. A finalizer may run on any thread at any time, so only single list operations touch it.
+# Oldest first. A finalizer may run on any thread at any time, so only single list operations touch them.
 _idle: list[mmap.mmap] = []
+# What did not fit in `_idle`. The system takes these pages back whenever it wants them.
+_offered: list[mmap.mmap] = []
 
 
 def _release(block: mmap.mmap) -> None:
     _idle.append(block)
     with contextlib.suppress(IndexError):
         while sum(map(len, _idle[:])) > _MOST_IDLE:
-            _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
+            surplus = _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
+            with contextlib.suppress(AttributeError, OSError):  # a system without this advice unmaps it
+                surplus.madvise(mmap.MADV_FREE)
+                _offered.append(surplus)
 
 
 def _block(size: int) -> mmap.mmap:
-    for block in _idle[::-1]:
-        if size <= len(block) <= size + size // 4:
-            with contextlib.suppress(ValueError):  # another thread took it
-                _idle.remove(block)
-                return block
+    for pool in (_idle, _offered):
+        for block in pool[::-1]:
+            if size <= len(block) <= size + size // 4:
+                with contextlib.suppress(ValueError):  # another thread took it
+                    pool.remove(block)
+                    return block
+    _offered.clear()  # so that they never add to the peak
     block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         block.madvise(mmap.MADV_HUGEPAGE)
