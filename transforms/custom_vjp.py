@@ -110,6 +110,10 @@ def _positional(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str
     return args
 
 
+# Most calls have only arguments of these types, and need no flattening to see that no gradient is wanted.
+_FLAT = frozenset([torch.Tensor, QuantizedTensor, torch.dtype, type(None), int])
+
+
 def _is_leaf(node: object) -> bool:
     return isinstance(node, (QuantizedTensor, Record))
 
@@ -129,6 +133,8 @@ def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     fwd, bwd = definition.rules
     args = _positional(definition, args, kwargs)
     if not (torch.is_grad_enabled() or in_forward_mode()):
+        return definition.function(*args)
+    if all(type(arg) in _FLAT and not is_wanted(arg) for arg in args):
         return definition.function(*args)
     values, tree = tree_flatten(args, is_leaf=_is_leaf)
     if not any(is_wanted(value) for value in values):

@@ -136,6 +136,13 @@ def _gathered(operand: Operand, matrices: torch.Tensor) -> torch.Tensor:
     return values.mT if operand.transposed else values
 
 
+def _torch_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not torch.is_autocast_enabled("cpu"):  # entering the context costs as much as a small product
+        return a @ b
+    with torch.autocast("cpu", enabled=False):
+        return a @ b
+
+
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     (height, depth), width = a.shape[-2:], b.shape[-1]
     if (
@@ -145,8 +152,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
         and a.dtype == b.dtype == dtype
         and gemm.is_fast(a, b)
     ):
-        with torch.autocast("cpu", enabled=False):
-            return (a @ b).contiguous()
+        return _torch_product(a, b).contiguous()
     if b.ndim == 2 and (rows := as_one_matrix(a)) is not None:
         sums = _without_panels(rows, b, [rows.shape[0]], dtype if bias is None else torch.float32)
         if sums is not None:
@@ -169,8 +175,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
     if size <= _SMALL_MATRIX:  # a Python step for each would cost more than its product
         for start in range(0, len(out), step := _PANEL_ELEMENTS // size):
             some = slice(start, start + step)
-            with torch.autocast("cpu", enabled=False):
-                values = _gathered(a, of_a[some]) @ _gathered(b, of_b[some])
+            values = _torch_product(_gathered(a, of_a[some]), _gathered(b, of_b[some]))
             out[some] = values if bias is None else values + bias[some]
         return result
     product = _Product(a, b, dtype, bias is not None)
