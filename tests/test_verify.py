@@ -50,6 +50,16 @@ def test_a_product_that_is_slightly_off_is_caught(tmp_path, monkeypatch):
     assert all((check["status"] == "passed") == ("dense" in check["name"]) for check in report["checks"])
 
 
+def test_a_gradient_that_is_rotated_back_and_slightly_off_is_caught(tmp_path, monkeypatch):
+    cpu = selection.load("cpu")
+    product = cpu.grouped_matmul
+    monkeypatch.setattr(
+        cpu, "grouped_matmul", lambda a, b, *rest: product(a, b, *rest) * {2: 1.03, 3: 1}[b.ndim]
+    )
+    status, report = verify(tmp_path, "--only", "project quartet, grouped")
+    assert status == 1 and "dw differs" in report["checks"][0]["detail"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -179,7 +179,12 @@ def _project(recipe: mx.Recipe, grouped: bool, device: torch.device, choice: Cho
             wanted = _step(_quantizing_on(device, choice, recipe), frozen, groups, *tensors)
         # The operands are equal, so the results may differ by their rounding and the order of the sums.
         for name, ours, theirs in zip(("y", "dx", "dw"), found, wanted, strict=False):
-            expect_close(name, ours, theirs, theirs.abs().double() * 2.0**-6 + theirs.abs().max() * 2.0**-18)
+            size = theirs.abs().double()
+            if name != "y" and recipe.follows_forward and recipe.forward.rotation is not None:
+                # A gradient is rounded and then rotated back, which spreads each error over its block.
+                block = recipe.forward.rotation.size
+                size = size.unflatten(-1, (-1, block)).amax(-1).repeat_interleave(block, -1)
+            expect_close(name, ours, theirs, size * 2.0**-6 + size.max() * 2.0**-18)
 
 
 def project_checks() -> Iterator[Check]:
