@@ -1,6 +1,5 @@
 """Run the vendor's meta function before each of its operators: it and the C++ make different checks."""
 
-import contextlib
 import functools
 
 import torch
@@ -21,7 +20,6 @@ OPERATORS = [
 ]
 
 _library = torch.library.Library("npu", "FRAGMENT")
-_enabled = True
 
 
 def install():
@@ -31,15 +29,9 @@ def install():
         _library.impl(op, kernel, "PrivateUse1", with_keyset=True)
 
 
-@contextlib.contextmanager
-def skipped():
-    """Go straight to the C++, as eager mode on a card does, for a valid call that a meta function refuses."""
-    global _enabled
-    previous, _enabled = _enabled, False
-    try:
-        yield
-    finally:
-        _enabled = previous
+def run(op, args, kwargs):
+    meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+    op(*meta_args, **meta_kwargs)
 
 
 def _is_int4_per_group(op, args, kwargs):
@@ -49,9 +41,8 @@ def _is_int4_per_group(op, args, kwargs):
 
 
 def _checked(op, native, keys, /, *args, **kwargs):
-    if _enabled and not _is_int4_per_group(op, args, kwargs):
-        meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
-        op(*meta_args, **meta_kwargs)
+    if not _is_int4_per_group(op, args, kwargs):
+        run(op, args, kwargs)
     return native.call_boxed(keys, *args, **kwargs)
 
 

@@ -250,10 +250,10 @@ class TestQuantMatmul:
         x, w, sx, sw, zero = ints(6, 1024), ints(1024, 256), powers(6, 1), powers(4, 256), ints(4, 256)
         operands = stored(x, torch.quint4x2), stored(w.T, torch.quint4x2).T, sw.T.contiguous().npu().T
         options = {"offset": zero.half(), "pertoken_scale": sx, "group_sizes": [0, 0, 256]}
-        with pytest.raises(RuntimeError):  # the meta function does not know this mode
-            matmul(*operands, output_dtype=torch.bfloat16, **options)
-        with meta.skipped():
-            out = matmul(*operands, output_dtype=torch.bfloat16, **options)
+        options["output_dtype"] = torch.bfloat16
+        with pytest.raises(RuntimeError):  # why the double spares this mode the meta function
+            meta.run(torch.ops.npu.npu_quant_matmul.default, operands, options)
+        out = matmul(*operands, **options)
         weight = (w - spread(zero, 256, 1, w)) * spread(sw, 256, 1, w)
         assert torch.equal(out, (x @ weight * sx).bfloat16())
 
