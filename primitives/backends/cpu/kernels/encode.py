@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxarray.core.elements import HiFloat8
 from mxarray.core.encoding import Encoding
+from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
@@ -29,12 +31,12 @@ class ErrorArguments(NamedTuple):
 class _Encoder(Tile):
     """Its arguments go on with `Seeds`, a `ScaleGrid` and the address of the factors."""
 
-    def __init__(self, encoding: Encoding, spans: Spans, dtype: torch.dtype) -> None:
-        super().__init__(dtype, spans.lanes)
+    def __init__(self, encoding: Encoding, spans: Spans, dtype: torch.dtype, lanes: int) -> None:
+        super().__init__(dtype, lanes)
         self.encoding, self.element = encoding, encoding.format.grid
         self.noise, self.reader, self.factors = (
             Noise(self, encoding),
-            ScaleReader(self.k, spans),
+            ScaleReader(self.k, spans, lanes),
             self.k.argument(),
         )
 
@@ -60,8 +62,15 @@ class _Encoder(Tile):
         )
 
 
+def _lanes(encoding: Encoding, spans: Spans) -> int:
+    """HiFloat8 is rounded in byte lanes, and 64 of those fill an AVX-512 register."""
+    in_bytes = isinstance(encoding.format.grid, HiFloat8) and encoding.rounding in ("nearest", "away")
+    fits = spans.columns is None or spans.columns == 1 or spans.columns % 64 == 0
+    return 64 if in_bytes and fits and compiler.host().has("avx512bw") else spans.lanes
+
+
 def source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
-    tile = _Encoder(encoding, spans, dtype)
+    tile = _Encoder(encoding, spans, dtype, _lanes(encoding, spans))
     k = tile.k
     a = k.arguments(Arguments)
     with k.loop(tile.top, tile.bottom) as row:
@@ -79,7 +88,7 @@ def source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
 
 def errors_source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
     """Sums run down the rows of a block, then along its columns, one element at a time."""
-    tile, span = _Encoder(encoding, spans, dtype), spans.columns or 1
+    tile, span = _Encoder(encoding, spans, dtype, spans.lanes), spans.columns or 1
     k, reader, piece = tile.k, tile.reader, PIECE // span * span
     a, sums = k.arguments(ErrorArguments), k.buffer((PIECE + LANES) * 4)
     with k.loop(tile.top, tile.bottom, spans.rows or 1) as top, k.loop(tile.left, tile.right, piece) as left:

@@ -76,8 +76,8 @@ class ScaleGrid(NamedTuple):
 class ScaleReader:
     """Reads arrays that have the shape of the plain scales. Takes a `ScaleGrid` from the arguments."""
 
-    def __init__(self, k: Kernel, spans: Spans) -> None:
-        self._k, self._spans, self._grid = k, spans, k.arguments(ScaleGrid)
+    def __init__(self, k: Kernel, spans: Spans, lanes: int = LANES) -> None:
+        self._k, self._spans, self._lanes, self._grid = k, spans, lanes, k.arguments(ScaleGrid)
 
     def start(self, matrix: Value, row: Value) -> Value:
         """The position of a row's first scale."""
@@ -92,6 +92,6 @@ class ScaleReader:
         size, span = width_of(scalar) // 8, self._spans.columns
         if span == 1:
             return self._k.load(
-                base + (start + column) * size, scalar, LANES, None if count is None else count * size
+                base + (start + column) * size, scalar, self._lanes, None if count is None else count * size
             )
         return self._k.load(base + (start if span is None else start + column // span) * size, scalar)
