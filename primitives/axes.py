@@ -8,6 +8,7 @@ import torch
 from mxarray.core import blocking
 from mxarray.core.blocking import Geometry
 from mxarray.core.groups import Groups
+from mxarray.core.packing import extended
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, own_axes
 
 T = TypeVar("T", torch.Tensor, QuantizedTensor, Operand)
@@ -69,9 +70,7 @@ def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
             slots = blocking.Slots(1, restart=False), blocking.Slots(1, run=span)
             x = blocking.regroup(x, geometry.groups, x.shape[-2], *slots)
         elif count * span != x.shape[position]:
-            x = torch.nn.functional.pad(
-                x, (*[0, 0] * (x.ndim - 1 - position), 0, count * span - x.shape[position])
-            )
+            x = extended(x, position, count * span - x.shape[position])
         x = torch.unflatten(x, position, (count, span)).movedim(position + 1, -1)
     return x.flatten(rank)
 

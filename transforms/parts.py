@@ -40,7 +40,8 @@ def _as_bytes(name: str, part: torch.Tensor, own_dtype: torch.dtype | None) -> t
         raise TypeError(f"{_NAME}: {name} must be a tensor of {allowed}, got {describe(part)}.")
     if part.layout != torch.strided:
         raise TypeError(f"{_NAME}: {name} must be a dense tensor. Convert it with .to_dense().")
-    return part.detach().view(torch.uint8)
+    part = part.detach()
+    return part if part.dtype == torch.uint8 else part.view(torch.uint8)  # torch 2.9 cannot vmap this view
 
 
 @traceable

@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from mxarray.core.errors import as_int, check_choice
-from mxarray.core.packing import shortfall
+from mxarray.core.packing import extended, shortfall
 from mxarray.core.record import Record, named, record
 
 TILE_ROWS = 16
@@ -33,7 +33,8 @@ NZ = named("NZ", Layout("NZ", 32))
 def pad_matrices(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """`x` with zeros added up to multiples of `rows` and `columns`."""
     down, across = shortfall(x.shape[-2], rows), shortfall(x.shape[-1], columns)
-    return torch.nn.functional.pad(x, (0, across, 0, down)) if down or across else x
+    x = extended(x, -2, down) if down else x
+    return extended(x, -1, across) if across else x
 
 
 def tile(data: torch.Tensor, tile_bytes: int) -> torch.Tensor:

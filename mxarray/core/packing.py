@@ -11,6 +11,13 @@ def shortfall(length: int, unit: int) -> int:
     return -int(length % unit) % unit
 
 
+def extended(x: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    """`x` with `count` zeros after the end of `axis`."""
+    if 0 in x.shape:  # torch 2.9 refuses to pad to an empty result
+        return x.new_zeros([length + count * (i == axis % x.ndim) for i, length in enumerate(x.shape)])
+    return torch.nn.functional.pad(x, (*[0, 0] * (x.ndim - 1 - axis % x.ndim), 0, count))
+
+
 def padding(length: int, bits: int) -> int:
     """The zero codes that fill up a row of `length` codes to whole bytes."""
     return 0 if bits == 8 else shortfall(length, _CODES_PER_UNIT[bits])
@@ -24,7 +31,7 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Pack one uint8 code per element."""
     if bits == 8:
         return codes.contiguous()
-    codes = torch.nn.functional.pad(codes, (0, padding(codes.shape[-1], bits)))
+    codes = extended(codes, -1, padding(codes.shape[-1], bits))
     if bits == 4:
         return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
     a, b, c, d = (codes[..., i::4] for i in range(4))

@@ -10,6 +10,7 @@ import torch
 from mxarray.core import blocking
 from mxarray.core.blocking import Geometry
 from mxarray.core.layouts import pad_matrices
+from mxarray.core.packing import extended
 
 NAMES = ("plain", "paired", "swizzled")
 
@@ -37,7 +38,7 @@ def from_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Ten
         source, target = blocking.Slots(block), blocking.Slots(block, run=2)
         scales = blocking.regroup(scales, geometry.split, geometry.shape[-2], source, target)
     elif scales.shape[axis] % 2:
-        scales = torch.nn.functional.pad(scales, (*[0, 0] * (-1 - axis), 0, 1))
+        scales = extended(scales, axis, 1)
     return torch.unflatten(scales, axis, (scales.shape[axis] // 2, 2)).movedim(axis, -1).contiguous()
 
 

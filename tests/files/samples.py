@@ -56,6 +56,8 @@ def everything():
 
 
 def raw(tensor):
+    if tensor.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy it
+        tensor = tensor.view(torch.uint8)
     return bytes(
         tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format).untyped_storage()
     )

@@ -7,6 +7,7 @@ import torch
 
 from mxarray.core import blocking
 from mxarray.core.groups import Groups
+from mxarray.core.packing import extended
 from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.primitives import factors
 from mxarray.primitives.backends.reference.scaling import dequantize
@@ -51,5 +52,5 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
         sums = torch.stack([_product(left[:, span], right[span], integers) for span in spans])
     else:
         sums = torch.cat([_product(left[span], w, integers) for w, span in zip(right, spans, strict=True)])
-        sums = torch.nn.functional.pad(sums, (0, 0, 0, rows - len(sums)))
+        sums = extended(sums, -2, rows - len(sums))
     return factors.finish_groups(sums, parts, groups, dtype).contiguous()
