@@ -78,7 +78,9 @@ def test_mistakes_get_one_line(arguments, message, capsys):
 def test_doctor_lists_versions_and_modes(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
-    assert f"torch {torch.__version__}" in out and all(mode.name in out for mode in modes.MODES)
+    assert f"torch {torch.__version__.partition('+')[0]}" in out and all(
+        mode.name in out for mode in modes.MODES
+    )
 
 
 def test_doctor_explains_a_torch_npu_without_cann():

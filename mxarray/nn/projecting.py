@@ -95,7 +95,7 @@ def apply(
 ) -> torch.Tensor:
     """Under autocast, `x` and so the result take its dtype. The weight is quantized from its own."""
     device_type = x.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
     if isinstance(weight, Packed):
         y: torch.Tensor = weight(x, groups)
