@@ -3,6 +3,9 @@ TORCH ?= torch==2.13.0
 TORCH_NPU ?= torch-npu==2.13.0
 BIN := .venv/bin
 
+# The dev install compiles nothing, so each module must be cached when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-npu torch-npu lint
 
 demo: .venv/.runtime
@@ -12,7 +15,7 @@ demo: .venv/.runtime
 test test-npu: export OMP_NUM_THREADS = 1
 
 test: .venv/.dev torch-npu
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 	$(MAKE) -j 2 --output-sync test-npu
 
 # The real torch_npu on a stand-in for CANN. A process can imitate only one chip.
@@ -38,10 +41,10 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch .venv/.runtime $@
 
 # Kept off the environment's path: without CANN, an installed torch_npu breaks `import torch`.
 .venv/torch_npu/.installed: | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "$(TORCH_NPU)"
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) "$(TORCH_NPU)"
 	touch $@

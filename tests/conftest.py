@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import hypothesis
@@ -16,6 +17,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("thorough", hypothesis.settings.get_profile("quick"), max_examples=2000)
 hypothesis.settings.load_profile("quick")  # --hypothesis-profile=thorough overrides this
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the imported modules, which it would walk again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
