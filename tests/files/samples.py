@@ -58,9 +58,8 @@ def everything():
 def raw(tensor):
     if tensor.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy it
         tensor = tensor.view(torch.uint8)
-    return bytes(
-        tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format).untyped_storage()
-    )
+    copy = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return torch.empty(0, dtype=torch.uint8).set_(copy.untyped_storage()).numpy().tobytes()
 
 
 def assert_same(a, b):
