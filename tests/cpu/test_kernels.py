@@ -48,6 +48,15 @@ def test_bytes_are_equal_without_avx512():
     run_python(code, ATEN_CPU_CAPABILITY="avx2")
 
 
+def test_integer_sums_are_exact_when_only_onednn_is_held_to_avx2():
+    code = """
+import torch, mxarray as mx
+q = mx.quantize(torch.ones(64, 64), mx.per_axis(mx.int8))
+assert (mx.matmul(q, q.mT, out_dtype=torch.int32) == 64 * 127**2).all()
+"""
+    run_python(code, ONEDNN_MAX_CPU_ISA="AVX2")
+
+
 def every_portable_source(format, axis, dtype):
     encoding, spans = Encoding(format, axis, "round_up", "nearest"), Spans(*(1, format.run)[:: 2 * axis + 3])
     yield quantize.source(encoding, dtype)

@@ -23,10 +23,16 @@ def has_bfloat16_gemm() -> bool:
     return _has("avx512bf16", "amx-bf16")
 
 
+def int8_gemm_is_exact() -> bool:
+    """It saturates at 16 bits if `ONEDNN_MAX_CPU_ISA` keeps oneDNN from instructions that the CPU has."""
+    codes = torch.full((32, 32), 127, dtype=torch.int8, device="cpu")
+    return bool((torch._int_mm(codes, codes) == 32 * 127**2).all())
+
+
 @functools.cache
 def has_int8_gemm() -> bool:
     """Without these instructions `torch._int_mm` is a plain loop, far slower than a float32 GEMM."""
-    return _has("avx512vnni")
+    return _has("avx512vnni") and int8_gemm_is_exact()
 
 
 def is_fast(a: torch.Tensor, b: torch.Tensor) -> bool:
