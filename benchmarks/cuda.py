@@ -15,7 +15,6 @@ from mxarray.cli.layer import Layer, layer_around, synthetic_weights
 DEVICE = torch.device("cuda")
 FORMATS = [mx.mxfp8, mx.mxfp6_e2m3, mx.mxfp4, mx.nvfp4]
 AXES = {"rows": [-1], "columns": [-2], "both": [-1, -2]}
-TORCHAO_ELEMENTS = {mx.mxfp8: torch.float8_e4m3fn, mx.mxfp4: torch.float4_e2m1fn_x2}
 RECIPES = ["mxfp8", "w4a8", "mxfp4", "nvfp4"]
 
 _CALLS = 10
@@ -73,13 +72,9 @@ def quantizing(options: harness.Options) -> harness.Report:
 
 
 def against_torchao(options: harness.Options) -> harness.Report:
-    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from benchmarks.quantize import TORCHAO_ELEMENTS, with_torchao  # only this table needs torchao
 
-    def torchao(x: torch.Tensor, element: torch.dtype, axis: int) -> object:
-        # to_mx blocks only the last axis of a contiguous tensor, so the transpose is part of its cost.
-        return to_mx(x if axis == -1 else x.mT.contiguous(), element, 32)
-
-    x, compiled, rows = _matrix(options), torch.compile(torchao, fullgraph=True, dynamic=False), []
+    x, compiled, rows = _matrix(options), torch.compile(with_torchao, fullgraph=True, dynamic=False), []
     for format, element in TORCHAO_ELEMENTS.items():
         for axis in (-1, -2):
             with mx.backend("cuda"):

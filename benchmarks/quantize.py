@@ -29,7 +29,7 @@ def against_copy(options: harness.Options) -> harness.Report:
     return harness.Report(f"MX formats, {len(x)}x{len(x)} bfloat16", header, rows)
 
 
-def _torchao(x: torch.Tensor, element: torch.dtype, axis: int) -> object:
+def with_torchao(x: torch.Tensor, element: torch.dtype, axis: int) -> object:
     # to_mx blocks only the last axis of a contiguous tensor, so the transpose is part of its cost.
     return to_mx(x if axis == -1 else x.mT.contiguous(), element, 32)
 
@@ -39,7 +39,7 @@ def against_torchao(options: harness.Options) -> harness.Report:
     for (format, element), axis in itertools.product(TORCHAO_ELEMENTS.items(), (-1, -2)):
         seconds = options.time(
             mxarray=functools.partial(mx.quantize, x, format, axis),
-            torchao=functools.partial(_torchao, x, element, axis),
+            torchao=functools.partial(with_torchao, x, element, axis),
         )
         ratio = harness.at_least(seconds["torchao"] / seconds["mxarray"], 25)
         rows.append([f"{format}, axis {axis}", *map(harness.milliseconds, seconds.values()), ratio])

@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -155,3 +158,15 @@ def packed(codes, bits):
     """Rows of codes that fill whole bytes, written as a little-endian bit stream."""
     fields = np.unpackbits(codes.numpy()[..., None], axis=-1, count=bits, bitorder="little")
     return torch.from_numpy(np.packbits(fields.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little"))
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -4,9 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
-import torch
 
 from mxarray.cli import main, modes
 from mxarray.primitives.backends import selection
@@ -78,9 +78,7 @@ def test_mistakes_get_one_line(arguments, message, capsys):
 def test_doctor_lists_versions_and_modes(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
-    assert f"torch {torch.__version__.partition('+')[0]}" in out and all(
-        mode.name in out for mode in modes.MODES
-    )
+    assert f"torch {metadata.version('torch')}," in out and all(mode.name in out for mode in modes.MODES)
 
 
 def test_doctor_explains_a_torch_npu_without_cann():

@@ -1,5 +1,6 @@
 """Quantizing and decoding. Their gradients are straight-through, in full precision."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,7 +34,7 @@ from mxarray.transforms.rotation import Hadamard, signs_of
 from mxarray.transforms.tracing import traceable
 
 _SMALL, _MOST_SHORTCUTS = 1 << 16, 512
-_SHORTCUTS: dict[Any, list[Callable[[torch.Tensor], QuantizedTensor] | None]] = {}
+_SHORTCUTS: dict[Any, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
 
 
 @record
@@ -167,17 +168,15 @@ def _shortcut(
     if not is_plain_memory(x) or x.numel() > _SMALL or is_tracked(x):
         return None
     case = x.shape, x.dtype, axis, what._key, rule, rounding, selection.choice.value
-    with_plan = _SHORTCUTS.get(case)
-    if with_plan is None:
-        check_float_tensor("quantize", "x", x)
-        quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
-        encoding = encoding_of(quantizer, negative_axis("quantize", axis, x.ndim))
-        if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
-            _SHORTCUTS.clear()
-        with_plan = _SHORTCUTS[case] = [
-            None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
-        ]
-    return with_plan[0]
+    with contextlib.suppress(KeyError):
+        return _SHORTCUTS[case]
+    check_float_tensor("quantize", "x", x)
+    quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
+    encoding = encoding_of(quantizer, negative_axis("quantize", axis, x.ndim))
+    if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
+        _SHORTCUTS.clear()
+    plan = _SHORTCUTS[case] = None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
+    return plan
 
 
 def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:

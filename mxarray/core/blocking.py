@@ -168,7 +168,7 @@ def regroup(scales: torch.Tensor, groups: Groups, rows: int, source: Slots, targ
     if rows == 0:
         return scales.new_zeros(*scales.shape[:-2], count, scales.shape[-1])
     slot = torch.arange(count, device=ends.device).expand(*ends.shape[:-1], count).contiguous()
-    group = torch.searchsorted(first.contiguous(), slot.contiguous(), right=True) - 1
+    group = torch.searchsorted(first.contiguous(), slot, right=True) - 1
     start = starts.gather(-1, group)
     row = start + (slot - first.gather(-1, group)) * target.block
     used = row < ends.gather(-1, group)

@@ -33,8 +33,7 @@ NZ = named("NZ", Layout("NZ", 32))
 def pad_matrices(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """`x` with zeros added up to multiples of `rows` and `columns`."""
     down, across = shortfall(x.shape[-2], rows), shortfall(x.shape[-1], columns)
-    x = extended(x, -2, down) if down else x
-    return extended(x, -1, across) if across else x
+    return extended(x, -2, down, across) if down or across else x
 
 
 def tile(data: torch.Tensor, tile_bytes: int) -> torch.Tensor:

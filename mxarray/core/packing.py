@@ -11,11 +11,13 @@ def shortfall(length: int, unit: int) -> int:
     return -int(length % unit) % unit
 
 
-def extended(x: torch.Tensor, axis: int, count: int) -> torch.Tensor:
-    """`x` with `count` zeros after the end of `axis`."""
+def extended(x: torch.Tensor, axis: int, *counts: int) -> torch.Tensor:
+    """`x` with `counts` zeros after the ends of `axis` and of the axes that follow it."""
+    extra = [0] * (axis % x.ndim) + list(counts)
+    extra += [0] * (x.ndim - len(extra))
     if 0 in x.shape:  # torch 2.9 refuses to pad to an empty result
-        return x.new_zeros([length + count * (i == axis % x.ndim) for i, length in enumerate(x.shape)])
-    return torch.nn.functional.pad(x, (*[0, 0] * (x.ndim - 1 - axis % x.ndim), 0, count))
+        return x.new_zeros([length + count for length, count in zip(x.shape, extra, strict=True)])
+    return torch.nn.functional.pad(x, [side for count in extra[axis:][::-1] for side in (0, count)])
 
 
 def padding(length: int, bits: int) -> int:

@@ -2,9 +2,6 @@
 
 import ctypes
 import mmap
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +13,7 @@ from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import choose, decode, encode, measure, quantize, rotate, skinny
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
+from tests.helpers import run_python
 
 AGREE = """
 import torch, mxarray as mx
@@ -29,17 +27,6 @@ with mx.backend("reference"):
 with mx.backend("cpu"):
     assert all(map(torch.equal, run(), expected))
 """
-
-
-def run_python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def test_bytes_are_equal_without_avx512():

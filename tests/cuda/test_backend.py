@@ -1,9 +1,6 @@
 """Loading the backend, what it refuses, and what the command line says of it."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -16,16 +13,9 @@ from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cuda import refusals
 from tests.cuda import planning
 from tests.cuda.planning import blank
+from tests.helpers import run_python
 
 GROUPS = mx.Groups.from_counts([20, 44])
-
-
-def python(program, **env):
-    result = subprocess.run(
-        [sys.executable, "-c", program], env={**os.environ, **env}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_triton_is_needed_only_by_this_backend():
@@ -39,7 +29,7 @@ try:
 except ImportError as error:
     print(error)
 """
-    assert "mxarray[cuda]" in python(program)
+    assert "mxarray[cuda]" in run_python(program)
 
 
 def test_the_interpreter_as_a_user_switches_it_on():
@@ -52,7 +42,7 @@ def square(name):
         return q @ q.mT
 print(torch.equal(square("cuda"), square("reference")))
 """
-    assert python(program, TRITON_INTERPRET="1") == "True\n"
+    assert run_python(program, TRITON_INTERPRET="1") == "True\n"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from mxarray.core.blocking import Geometry
 from mxarray.core.elements import Element, Integer, Minifloat
 from mxarray.core.encoding import GIVEN, Encoding, float32
 from mxarray.core.formats import Format
+from mxarray.primitives.backends.reference.two_level import full_range
 
 _ONE = 1 << 23
 
@@ -118,5 +119,5 @@ def quantization(encoding: Encoding, is_grouped: bool) -> Quantization:
         carries.get(encoding.scale_rule, 0),
         float32(encoding.prescale),
         float32(1 / encoding.target),
-        float32(encoding.target * encoding.largest_scale),
+        full_range(encoding),
     )

@@ -141,6 +141,13 @@ class Kernel:
         with self.when(whole < stop):
             body(whole, stop - whole)
 
+    def batches(self, start: Value, stop: Value, most: int, body: Callable[[list[Value]], None]) -> None:
+        """Emit `body(indices)` for a range, `most` at a time, with a copy for each number that can remain."""
+        with self.loop(start, stop, most) as first:
+            for count in range(1, most + 1):
+                with self.when((stop - first).min(most).equals(count)):
+                    body([first + i for i in range(count)])
+
     def pointer(self, address: Value) -> Any:
         return self.builder.inttoptr(address.ir, _POINTER)
 

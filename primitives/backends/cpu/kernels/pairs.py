@@ -95,10 +95,7 @@ class _Pairs:
         k.clear(self.sums, (self.end - self.first) * (self.right - self.left) * 4)
         with k.loop(0, a.depth, TILE) as top, k.loop(self.left, self.right, TILE) as column:
             (self.decode_transposed if transposed else self.decode)(top, column)
-            with k.loop(self.first, self.end, _TOKENS_AT_ONCE) as token:
-                for count in range(1, _TOKENS_AT_ONCE + 1):
-                    with k.when((self.end - token).min(_TOKENS_AT_ONCE).equals(count)):
-                        self.multiply([token + i for i in range(count)], top, column)
+            k.batches(self.first, self.end, _TOKENS_AT_ONCE, lambda some: self.multiply(some, top, column))
         self.write(dtype)
 
     def sum_address(self, token: Value, column: Value) -> Value:

@@ -73,10 +73,7 @@ class _Skinny:
     def emit(self, body: Any) -> str:
         k = self.k
         first, end = (k.load(self.a.edges + self.group * 8 + offset, I64) for offset in (0, 8))
-        with k.loop(first, end, TOKENS) as token:
-            for count in range(1, TOKENS + 1):
-                with k.when((end - token).min(TOKENS).equals(count)):
-                    body([token + i for i in range(count)])
+        k.batches(first, end, TOKENS, body)
         if self.has_nan_codes:  # they were read as numbers. A NaN in the result makes the host start again.
             with k.when(self.largest.value.largest().equals(0x7F)):
                 k.store(self.a.out + (first * self.a.width + self.left) * 4, k.constant(F32, math.nan))
