@@ -98,7 +98,7 @@ def _words(address, count):
 def _length(address, tag):
     found, length = _words(address, 2)
     if found != ord(tag):
-        raise TypeError("the order of arguments in signatures.py does not match this torch_npu")
+        raise TypeError("the order of arguments of the entry point does not match this torch_npu")
     return length
 
 

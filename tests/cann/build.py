@@ -7,7 +7,9 @@ import re
 import subprocess
 import tempfile
 
-from tests.cann.signatures import C_TYPES, ENTRY_POINTS
+from tests.cann import loader
+from tests.cann.entry import C_TYPES
+from tests.cann.signatures import ENTRY_POINTS
 
 # All code is in libascendcl. These are empty and link to it, so a lookup through them finds its symbols.
 EMPTY_LIBRARIES = ["opapi", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel"]
@@ -38,7 +40,11 @@ def open_libraries(package):
 def _source(package):
     parts = [pathlib.Path(__file__).with_name("runtime.c").read_text()]
     parts += [f"int {name}(void) {{ return 0; }}" for name in ALWAYS_SUCCEED.split()]
-    parts += [_entry_point(name, entry.parameters) for name, entry in ENTRY_POINTS.items()]
+    parts += [
+        _entry_point(name, entry.parameters)
+        for name, entry in ENTRY_POINTS.items()
+        if entry.since <= loader.release()
+    ]
     defined = set(re.findall(r"\w+", "\n".join(parts)))
     parts += [
         f'int {name}(void) {{ double_error("{name} is not in the CANN double"); return INVALID_PARAMETER; }}'

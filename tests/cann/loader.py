@@ -6,10 +6,10 @@ import pathlib
 import sys
 
 SOC_NAMES = {"950": "Ascend950PR_9599", "A2": "Ascend910B3", "A3": "Ascend910_9391"}
-CANN_VERSION = "9.2.0"
+RELEASES = {"9.0": (9, 0), "9.2": (9, 2)}
 WHEEL_VARIABLE = "MXARRAY_TORCH_NPU"
 
-_chip = None
+_chip = _release = None
 
 
 def chip():
@@ -17,19 +17,25 @@ def chip():
     return _chip
 
 
-def load(name):
+def release():
+    """The CANN release that this process imitates, such as (9, 2)."""
+    return _release
+
+
+def load(name, cann="9.2"):
     """Import torch_npu as the chip `name`. This patches torch, and lasts for the life of the process."""
-    global _chip
+    global _chip, _release
     if _chip is not None:
         raise RuntimeError(f"the double is already loaded as chip {_chip}; use a process for each chip")
     folder = wheel_folder()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # run each kernel in the thread that calls it
 
+    _chip, _release = name, RELEASES[cann]
+
     from tests.cann import aten, bridge, meta
 
-    bridge.connect(folder / "torch_npu", SOC_NAMES[name], CANN_VERSION)
-    _chip = name
+    bridge.connect(folder / "torch_npu", SOC_NAMES[name], f"{cann}.0")
     sys.path.append(str(folder))
     importlib.import_module("torch_npu")
     aten.install()

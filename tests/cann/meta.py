@@ -6,10 +6,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 OPERATORS = [
+    "npu_anti_mx_quant",
     "npu_dynamic_block_quant",
+    "npu_dynamic_dual_level_mx_quant",
     "npu_dynamic_mx_quant",
     "npu_dynamic_mx_quant_with_dual_axis",
     "npu_dynamic_quant",
+    "npu_grouped_dynamic_block_quant",
     "npu_grouped_dynamic_mx_quant",
     "npu_grouped_matmul",
     "npu_mla_prolog_v3",
@@ -17,6 +20,7 @@ OPERATORS = [
     "npu_quant_matmul",
     "npu_quantize",
     "npu_trans_quant_param",
+    "npu_weight_quant_batchmatmul",
 ]
 
 _library = torch.library.Library("npu", "FRAGMENT")

@@ -10,10 +10,16 @@ if cann.chip() is None:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "chip(*names): run the test only as one of these Ascend chips")
+    config.addinivalue_line("markers", "cann(*releases): run the test only as one of these, such as (9, 0)")
+
+
+def _applies(item):
+    imitated = {"chip": cann.chip(), "cann": cann.release()}
+    return all(value in mark.args for name, value in imitated.items() for mark in item.iter_markers(name))
 
 
 def pytest_collection_modifyitems(config, items):
-    others = [item for item in items if any(cann.chip() not in m.args for m in item.iter_markers("chip"))]
+    others = [item for item in items if not _applies(item)]
     if others:
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]

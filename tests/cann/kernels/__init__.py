@@ -1,1 +1,1 @@
-"""The kernels. Each takes the descriptors and scalars named in signatures.py and writes its outputs."""
+"""The kernels. Each takes the descriptors and scalars that its entry point names, and writes its outputs."""

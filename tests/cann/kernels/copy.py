@@ -5,6 +5,7 @@ import ctypes
 import torch
 
 from tests.cann.checks import require
+from tests.cann.entry import EntryPoint
 
 TORCH_NAMES = {
     "FLOAT": "float32",
@@ -31,3 +32,9 @@ def _view(given):
     dtype = getattr(torch, TORCH_NAMES.get(given.dtype, given.dtype.lower()))
     memory = (ctypes.c_char * (given.storage[0] * dtype.itemsize)).from_address(given.address)
     return torch.frombuffer(memory, dtype=dtype).as_strided(given.shape, given.strides, given.offset)
+
+
+ENTRY_POINTS = {
+    "Cast": EntryPoint(cast, "src dtype:dtype dst"),
+    "InplaceCopy": EntryPoint(copy, "dst src"),
+}

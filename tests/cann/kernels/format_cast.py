@@ -3,6 +3,7 @@
 from tests.cann import checks, elements, loader, nz
 from tests.cann.checks import require
 from tests.cann.elements import E2M1, E4M3
+from tests.cann.entry import EntryPoint
 
 # dtype: (the dtype of the activations it will meet, format, C0)
 LAYOUTS = {
@@ -55,3 +56,8 @@ def _layout(src):
     checks.one_of(f"the format of {src.dtype} data", src.format, ["ND", format])
     checks.tensor("src", src, LAYOUTS, ranks=[2, 3] if src.dtype in elements.FP4 else range(2, 7), c0=c0)
     return partner, format, c0
+
+
+ENTRY_POINTS = {
+    "NpuFormatCast": EntryPoint(format_cast, "src dst"),
+}

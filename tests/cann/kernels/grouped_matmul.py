@@ -12,6 +12,7 @@ import numpy as np
 from tests.cann import checks, elements
 from tests.cann.checks import require
 from tests.cann.elements import E2M1, E4M3, E8M0, FLOATS, FP4, FP8, HALVES, HIF8
+from tests.cann.entry import EntryPoint
 from tests.cann.kernels import grouped_matmul_scaled, operands
 
 SPLIT_ROWS, SPLIT_CONTRACTION = 0, 2
@@ -182,3 +183,20 @@ MODES = [
     (FP4, FP4, _mxfp4),
     ([E4M3], [E2M1], _mx_w4a8),
 ]
+
+
+def _entry_point(extra):
+    return EntryPoint(
+        grouped_matmul,
+        "x:list weight:list bias:list scale:list offset:list antiquant_scale:list antiquant_offset:list "
+        "per_token_scale:list group_list activation_input:list activation_scale:list activation_offset:list "
+        f"split_item:int group_type:int group_list_type:int act_type:int {extra} "
+        "out:list activation_out:list scale_out:list",
+    )
+
+
+ENTRY_POINTS = {
+    "GroupedMatmulV4": _entry_point(""),
+    "GroupedMatmulV5": _entry_point("tuning_config:ints"),
+    "GroupedMatmulWeightNz": _entry_point("tuning_config:ints quant_group_size:int"),
+}

@@ -8,6 +8,7 @@ import numpy as np
 from tests.cann import checks, elements, loader
 from tests.cann.checks import require
 from tests.cann.elements import E4M3, E8M0, HIF8
+from tests.cann.entry import EntryPoint
 from tests.cann.kernels import mla_cache, operands
 from tests.cann.kernels.mla_cache import operand
 
@@ -262,3 +263,17 @@ def _bf16(values):
 def _write(output, array):
     if output:
         output.write(array.reshape(output.shape))
+
+
+ENTRY_POINTS = {
+    "MlaPrologV3WeightNz": EntryPoint(
+        mla_prolog,
+        "token_x weight_dq weight_uq_qr weight_uk weight_dkv_kr gamma_cq gamma_ckv rope_sin rope_cos "
+        "kv_cache kr_cache cache_index dequant_scale_x dequant_scale_w_dq dequant_scale_w_uq_qr "
+        "dequant_scale_w_dkv_kr quant_scale_ckv quant_scale_ckr smooth_scales_cq actual_seq_len "
+        "k_nope_clip_alpha epsilon_cq:double epsilon_ckv:double cache_mode:str weight_quant_mode:int "
+        "kv_cache_quant_mode:int query_quant_mode:int ckvkr_repo_mode:int quant_scale_repo_mode:int "
+        "tile_size:int qc_qr_scale:double kc_scale:double "
+        "query query_rope dequant_scale_q_nope query_norm dequant_scale_q_norm",
+    ),
+}

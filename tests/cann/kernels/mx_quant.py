@@ -9,6 +9,7 @@ import numpy as np
 from tests.cann import checks, elements
 from tests.cann.checks import require
 from tests.cann.elements import E1M2, E2M1, E8M0, FLOATS, FP4, FP8, HALVES, LARGEST
+from tests.cann.entry import EntryPoint
 
 
 def single_axis(x, axis, round_mode, dst_type, block_size, scale_alg, dst_type_max, max_low_bound, y, scale):
@@ -134,3 +135,21 @@ def _fields(magnitudes):
     """The biased exponent and the fraction of float32 numbers."""
     words = magnitudes.view(np.int32)
     return words >> 23 & 0xFF, words & 0x7FFFFF
+
+
+ENTRY_POINTS = {
+    "DynamicMxQuantV3": EntryPoint(
+        single_axis,
+        "x axis:int round_mode:str dst_type:dtype block_size:int scale_alg:int dst_type_max:double "
+        "max_low_bound:double y scale",
+    ),
+    "DynamicMxQuantWithDualAxisV2": EntryPoint(
+        dual_axis,
+        "x round_mode:str dst_type:dtype scale_alg:int dst_type_max:double y1 scale1 y2 scale2",
+    ),
+    "GroupedDynamicMxQuantV2": EntryPoint(
+        grouped,
+        "x group_index round_mode:str dst_type:dtype block_size:int scale_alg:int dst_type_max:double "
+        "y scale",
+    ),
+}

@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.cann import checks
 from tests.cann.checks import require
+from tests.cann.entry import EntryPoint
 
 DTYPES = ("INT64", "UINT64")
 KEPT_BITS = 0xFFFFE000
@@ -48,3 +49,8 @@ def s9(values):
 
 def requantized(values, offsets):
     return np.clip(s9(values) + offsets, -128, 127)
+
+
+ENTRY_POINTS = {
+    "TransQuantParamV3": EntryPoint(trans_quant_param, "scale offset round_mode:int out"),
+}

@@ -11,6 +11,7 @@ import numpy as np
 from tests.cann import checks
 from tests.cann.checks import require
 from tests.cann.elements import E2M1, E4M3, E8M0, FLOATS, FP8, HALVES, HIF8
+from tests.cann.entry import EntryPoint
 from tests.cann.kernels import operands, quant_matmul_scaled
 
 # (dtype of x1, dtype of x2)
@@ -95,3 +96,15 @@ MODES = [
     ([E2M1], [E2M1], _mxfp4),
     ([E4M3], [E2M1], _mx_w4a8),
 ]
+
+
+_QUANT_MATMUL = EntryPoint(
+    quant_matmul,
+    "x1 x2 x1_scale x2_scale y_scale x1_offset x2_offset y_offset bias "
+    "transpose_x1:bool transpose_x2:bool group_size:int out",
+)
+
+ENTRY_POINTS = {
+    "QuantMatmulV5": _QUANT_MATMUL,
+    "QuantMatmulWeightNz": _QUANT_MATMUL,
+}

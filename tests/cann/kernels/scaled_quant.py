@@ -7,6 +7,7 @@ import numpy as np
 from tests.cann import checks, elements, loader
 from tests.cann.checks import require
 from tests.cann.elements import F8, FLOATS, HALVES, HIF8, LARGEST
+from tests.cann.entry import EntryPoint
 
 REDUCED_AXES = {"pertoken": -1, "perchannel": -2, "pertensor": None}
 MAX_EXPERTS = 1024
@@ -146,3 +147,26 @@ def _store(y, values, dtype):
 def _store_scales(scale, scales):
     checks.dense("scale", scale, ["FLOAT"], scales.shape)
     scale.write(scales)
+
+
+ENTRY_POINTS = {
+    "DynamicQuantV2": EntryPoint(dynamic, "x smooth_scales group_index dst_type:dtype y scale offset"),
+    "DynamicQuantV3": EntryPoint(
+        dynamic,
+        "x smooth_scales group_index dst_type:dtype symmetric:bool mode:str y scale offset",
+    ),
+    "DynamicQuantV4": EntryPoint(
+        dynamic,
+        "x smooth_scales group_index dst_type:dtype symmetric:bool mode:str dst_type_max:float "
+        "y scale offset",
+    ),
+    "DynamicBlockQuantV2": EntryPoint(
+        block,
+        "x min_scale:double round_mode:str dst_type:dtype rows:int columns:int dst_type_max:double y scale",
+    ),
+    "Quantize": EntryPoint(dividing, "x scales zero_points dst_type:dtype axis:int y"),
+    "AscendQuantV3": EntryPoint(
+        multiplying,
+        "x scales zero_points sqrt_mode:bool round_mode:str dst_type:dtype axis:int y",
+    ),
+}
