@@ -18,8 +18,9 @@ from mxarray.core.errors import as_int, check_float_tensor, describe
 from mxarray.core.groups import Groups, check_ends, wrap_ends
 from mxarray.core.keys import required_key
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, parts_of
-from mxarray.core.validation import check_quantized, groups_for
+from mxarray.core.validation import check_quantized
 from mxarray.primitives import layouts
+from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.quantization import Quantizer, QuantizerLike, as_quantizer, dequantize, quantize_many

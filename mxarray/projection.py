@@ -9,8 +9,9 @@ from mxarray.core.errors import check_float_tensor
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
-from mxarray.core.validation import check_same_device, groups_for
+from mxarray.core.validation import check_same_device
 from mxarray.prepared import PreparedWeight, check_recipe
+from mxarray.primitives.groups import groups_for
 from mxarray.recipe import Recipe
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.tracing import traceable

@@ -90,6 +90,5 @@ def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
     """`x` with zeros in the rows that no group holds."""
     if groups is None:
         return x
-    live = blocking.live_rows(groups, x.shape[-2])
-    batch = live.shape[:-2]
-    return torch.where(live.view(*batch, *[1] * (x.ndim - live.ndim), *live.shape[-2:]), x, 0)
+    past = blocking.rows_past(groups, x.shape[-2])
+    return torch.where(past.view(*past.shape[:-2], *[1] * (x.ndim - past.ndim), *past.shape[-2:]), 0, x)

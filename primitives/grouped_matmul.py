@@ -4,7 +4,8 @@ import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.core.validation import check_operand, groups_for
+from mxarray.core.validation import check_operand
+from mxarray.primitives.groups import groups_for
 from mxarray.primitives.matmul import blocked_axes, check_contraction, for_kernels
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 

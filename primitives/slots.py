@@ -76,7 +76,7 @@ def _spread(context: Context, blocks: torch.Tensor, sequences: Groups, rows: int
         blocking.scale_index(rows, None, sequences, blocks.device)
     ] + place // size
     number = torch.where(
-        blocking.live_rows(sequences, rows)[:, 0], number.clamp(max=len(blocks)), len(blocks)
+        blocking.rows_past(sequences, rows)[:, 0], len(blocks), number.clamp(max=len(blocks))
     )
     return [torch.nn.functional.pad(blocks, (0, 1), value=-1)[number] * size + place % size]
 

@@ -13,7 +13,7 @@ from mxarray.core.keys import required_key
 from mxarray.core.record import Record, record
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.primitives.axes import blocks
-from mxarray.primitives.backends.reference.two_level import full_range
+from mxarray.primitives.backends.emulated.two_level import full_range
 from mxarray.primitives.reblock import refined
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.quantization import Quantizer, as_quantizer, dequantize, encoding_of, quantize

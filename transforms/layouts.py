@@ -7,10 +7,11 @@ from mxarray.core.errors import as_int, check_choice, describe
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, Layout
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
-from mxarray.core.validation import check_quantized, check_scale_layout, groups_for
+from mxarray.core.validation import check_quantized, check_scale_layout
 from mxarray.primitives import layouts
 from mxarray.primitives import reblock as reblock_primitive
 from mxarray.primitives.axes import zero_past_groups
+from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable

@@ -12,8 +12,9 @@ from mxarray.core.formats import Format
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, map_parts
 from mxarray.core.torch_internals import is_concrete
-from mxarray.core.validation import check_axis, check_quantized, check_scale_layout, groups_for
+from mxarray.core.validation import check_axis, check_quantized, check_scale_layout
 from mxarray.primitives import layouts
+from mxarray.primitives.groups import groups_for
 from mxarray.transforms import given
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable

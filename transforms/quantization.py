@@ -21,11 +21,12 @@ from mxarray.core.keys import check_key, required_key
 from mxarray.core.record import Record, record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
 from mxarray.core.torch_internals import is_plain_memory, is_tracked
-from mxarray.core.validation import check_axis, check_quantized, groups_of_rows
+from mxarray.core.validation import check_axis, check_quantized
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed, zero_past_groups
 from mxarray.primitives.backends import selection
+from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms import given, options
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp

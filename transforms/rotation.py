@@ -11,7 +11,7 @@ from mxarray.core.errors import as_int, check_float_tensor, describe, negative_a
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
 from mxarray.core.record import Record, record
-from mxarray.core.validation import groups_of_rows
+from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.rotate import rotate
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
@@ -66,7 +66,7 @@ def signs_of(rotation: Hadamard, key: torch.Tensor | None, device: torch.device)
     key = required_key("Hadamard", key, "signs='keyed'" if rotation.needs_key else None, device)
     if key is not None:
         place = torch.arange(rotation.size, device=device)
-        return 1 - 2 * (noise.draw(key, place.new_full((), -1), place) >> noise.BITS - 1).float()
+        return 1 - 2 * (noise.draw(key, place.new_full((1,), -1), place) >= 1 << noise.BITS - 1).float()
     if rotation.signs is None:
         return torch.ones(rotation.size, dtype=torch.float32, device=device)
     if device.type in ("cpu", "npu"):

@@ -16,9 +16,9 @@ from mxarray.core.groups import Groups, check_ends
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor, geometry, stored
 from mxarray.core.torch_internals import is_concrete
-from mxarray.core.validation import groups_of_rows
 from mxarray.primitives.axes import zero_past_groups
-from mxarray.primitives.backends.reference import scales
+from mxarray.primitives.backends.emulated import scales
+from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.layouts import plain
 from mxarray.transforms.clipping import clipped
 from mxarray.transforms.quantization import Quantizer, QuantizerLike, dequantize, quantize_many

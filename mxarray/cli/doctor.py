@@ -10,8 +10,7 @@ from mxarray.primitives.backends import selection
 
 _CUDA_NOTE = (
     "'native' holds only inside `with mx.backend('cuda')`, where the rest raises. Outside it, every call\n"
-    "runs on 'reference'. These kernels were released without a run on a real card, so check them on\n"
-    "this one first: `mxarray verify --device cuda`."
+    "is emulated. `mxarray verify --device cuda` checks both on this card."
 )
 
 
@@ -23,10 +22,14 @@ def _device(name: str) -> str:
     heading = f"{name}: {machine.device_name(torch.device(name))}"
     found = {mode.name: modes.refusals(selection.load(name), mode) for mode in modes.MODES}
     reasons = list(dict.fromkeys(reason for row in found.values() for reason in row.values() if reason))
+    otherwise = "reference" if name == "cpu" else "emulated"
     rows = [
         [
             mode,
-            *(f"reference [{reasons.index(reason) + 1}]" if reason else "native" for reason in row.values()),
+            *(
+                f"{otherwise} [{reasons.index(reason) + 1}]" if reason else "native"
+                for reason in row.values()
+            ),
         ]
         for mode, row in found.items()
     ]

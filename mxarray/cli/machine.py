@@ -10,6 +10,7 @@ import mxarray as mx
 from mxarray.core import startup
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.npu import chips
 
 _NO_CANN = (
     "torch_npu is installed but does not load: {error}\n"
@@ -28,7 +29,8 @@ def _version(distribution: str) -> str | None:
 
 def versions() -> dict[str, str | None]:
     others = {name: _version(name) for name in ("torch", "torch_npu", "llvmlite", "triton")}
-    return {"mxarray": mx.__version__, "python": platform.python_version(), **others}
+    cann = None if npu_problem() else chips.cann_version() or "unknown"
+    return {"mxarray": mx.__version__, "python": platform.python_version(), **others, "cann": cann}
 
 
 def npu_problem() -> str | None:

@@ -117,10 +117,10 @@ def refusals(backend: Backend, mode: Mode) -> dict[str, str | None]:
     """For quantizing and for each form of product, why `backend` has no kernel, or None."""
     sides = ((mode.a, -1), (mode.b, -2))
     encodings = [encoding_of(q, axis) for q, axis in sides if q is not None]
-    reasons = {"quantize": backend.refusal("quantize", _blank(256, 1024), None, encodings=encodings)}
+    reasons = {"quantize": backend.emulation("quantize", _blank(256, 1024), None, encodings=encodings)}
     for form in FORMS:
         product = operands(mode, form, _blank, (256, 1024, 256), flipped=True)
-        reasons[form] = backend.refusal(
+        reasons[form] = backend.emulation(
             "matmul" if form == "dense" else "grouped_matmul", *product, dtype=torch.bfloat16
         )
     return reasons

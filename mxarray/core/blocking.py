@@ -1,13 +1,19 @@
 """Which scale covers which element."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from mxarray.core.derived import is_kept, kept
 from mxarray.core.elements import e4m3
 from mxarray.core.formats import Format, Span, per_tensor
-from mxarray.core.groups import Groups
+from mxarray.core.groups import Groups, wrap_ends
+from mxarray.core.torch_internals import is_concrete
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _WHOLE = per_tensor(e4m3)
 
@@ -67,6 +73,27 @@ class Geometry(NamedTuple):
                 scales = scales.index_select(axis, self.index_along(axis, scales.device))
         return scales
 
+    def combine(
+        self,
+        function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        x: torch.Tensor,
+        scales: torch.Tensor,
+    ) -> torch.Tensor:
+        """`function(x, self.expand(scales))`, by broadcasting where the blocks are whole."""
+        for axis, span in self.spans.items():
+            is_split = axis == -2 and self.groups is not None
+            if scales.shape[axis] != 1 and (is_split or not span or self.shape[axis] % span):
+                scales = scales.index_select(axis, self.index_along(axis, scales.device))
+        shape = x.shape
+        for axis in sorted(self.spans):
+            count, position = scales.shape[axis], x.ndim + axis
+            if count not in (1, shape[axis]):
+                x, scales = (
+                    x.unflatten(position, (count, shape[axis] // count)),
+                    scales.unsqueeze(position + 1),
+                )
+        return function(x, scales).reshape(shape)
+
 
 def as_grid(global_scale: torch.Tensor, groups: Groups | None) -> torch.Tensor:
     return global_scale[..., None, None] if groups is None else global_scale[..., None]
@@ -86,26 +113,71 @@ def scale_count(length: int, block: Span, groups: Groups | None) -> int:
     return (0 if block is None else length // block) + groups.ends.shape[-1]
 
 
+def trusted(ends: torch.Tensor, rows: int) -> Groups:
+    """Groups around valid ends that only the library holds, so that what is derived from them can be kept."""
+    if not ends.is_inference():  # those have no version by which a write would show
+        kept(ends, rows, lambda: None)
+    return wrap_ends(ends)
+
+
+def is_trusted(groups: Groups, rows: int) -> bool:
+    return not groups.ends.is_cpu and is_concrete(groups.ends) and is_kept(groups.ends, rows)
+
+
+def _once(function: Callable[Concatenate[Groups, int, P], T]) -> Callable[Concatenate[Groups, int, P], T]:
+    """On an accelerator each small operator is a launch, and a step asks for the same indices many times."""
+
+    @functools.wraps(function)
+    def wrapper(groups: Groups, rows: int, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not is_trusted(groups, rows) or torch.is_inference_mode_enabled():
+            return function(groups, rows, *args, **kwargs)
+        purpose = function, rows, args, *kwargs.items()
+        return kept(groups.ends, purpose, lambda: function(groups, rows, *args, **kwargs))
+
+    return wrapper
+
+
 def bounded_ends(groups: Groups, rows: int) -> torch.Tensor:
     """The ends, forced to be in order and in bounds without reading them on the host."""
-    return groups.ends.clamp(0, rows).cummax(-1).values
+    return groups.ends if is_trusted(groups, rows) else groups.ends.clamp(0, rows).cummax(-1).values
 
 
-def live_rows(groups: Groups, rows: int) -> torch.Tensor:
-    """A `[rows, 1]` mask that is False past the last group."""
-    return torch.arange(rows, device=groups.device)[:, None] < groups.ends.amax(-1)[..., None, None]
+@_once
+def edges(groups: Groups, rows: int) -> torch.Tensor:
+    """Zero, then the bounded ends."""
+    return torch.nn.functional.pad(bounded_ends(groups, rows), (1, 0))
+
+
+@_once
+def _positions(groups: Groups, rows: int) -> torch.Tensor:
+    return torch.arange(rows, device=groups.device)
+
+
+@_once
+def rows_past(groups: Groups, rows: int) -> torch.Tensor:
+    """A `[rows, 1]` mask that is True past the last group."""
+    last = groups.ends[..., -1] if is_trusted(groups, rows) else groups.ends.amax(-1)
+    return _positions(groups, rows)[:, None] >= last[..., None, None]
+
+
+@_once
+def _row_groups(groups: Groups, rows: int) -> torch.Tensor:
+    """Rows past the last group count as one more."""
+    return torch.searchsorted(bounded_ends(groups, rows), _positions(groups, rows), right=True)
+
+
+@_once
+def _scale_rows(groups: Groups, rows: int, block: Span) -> torch.Tensor:
+    index = _row_groups(groups, rows) if block is None else spread_index(groups, rows, block) // block
+    return index * ~rows_past(groups, rows)[:, 0]
 
 
 def scale_index(length: int, block: Span, groups: Groups | None, device: torch.device) -> torch.Tensor:
     """For each position along an axis, the index of its scale. Rows past the last group get 0."""
+    if groups is not None:
+        return _scale_rows(groups, length, block)
     position = torch.arange(length, device=device)
-    if groups is None:
-        return position * 0 if block is None else position // block
-    if block is None:
-        index = torch.searchsorted(bounded_ends(groups, length), position, right=True)
-    else:
-        index = spread_index(length, block, groups) // block
-    return torch.where(live_rows(groups, length)[:, 0], index, 0)
+    return position * 0 if block is None else position // block
 
 
 def places(length: int, groups: Groups | None, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -113,35 +185,41 @@ def places(length: int, groups: Groups | None, device: torch.device) -> tuple[to
     position = torch.arange(length, device=device)
     if groups is None:
         return position, torch.full_like(position, length)
-    edges = torch.nn.functional.pad(bounded_ends(groups, length), (1, 0))
-    group = scale_index(length, None, groups, device)
-    return position - edges[group], edges[group + 1] - edges[group]
+    bounds, group = edges(groups, length), scale_index(length, None, groups, device)
+    return position - bounds[group], bounds[group + 1] - bounds[group]
 
 
+@_once
+def first_slots(groups: Groups, rows: int, block: int) -> torch.Tensor:
+    """The first scale row of each group, and of the rows past the last."""
+    return edges(groups, rows) // block + torch.arange(len(groups) + 1, device=groups.device)
+
+
+@_once
 def slot_groups(groups: Groups, rows: int, block: Span) -> torch.Tensor:
     """The group of each scale along a split axis. A gap goes with the group before it."""
-    numbers = torch.arange(len(groups), device=groups.device)
+    slots = torch.arange(scale_count(rows, block, groups), device=groups.device)
     if block is None:
-        return numbers
-    first = Slots(block).first(torch.nn.functional.pad(bounded_ends(groups, rows)[:-1], (1, 0)), numbers)
-    return (
-        torch.searchsorted(
-            first, torch.arange(scale_count(rows, block, groups), device=groups.device), right=True
-        )
-        - 1
-    )
+        return slots
+    return torch.searchsorted(first_slots(groups, rows, block)[:-1], slots, right=True) - 1
 
 
-def spread_index(rows: int, unit: int, groups: Groups) -> torch.Tensor:
+@_once
+def spread_index(groups: Groups, rows: int, unit: int) -> torch.Tensor:
     """The place of each row when group `g` is moved to row `(start // unit + g) * unit`.
 
-    That takes `scale_count(rows, unit, groups) * unit` rows. Those past the last group get the next.
+    The groups end before row `scale_count(rows, unit, groups) * unit`. The rows past the last are moved as
+    one more group, which ends at most `unit` rows after that.
     """
-    position, ends = torch.arange(rows, device=groups.device), bounded_ends(groups, rows)
-    group = torch.searchsorted(ends, position, right=True)
-    start = torch.nn.functional.pad(ends, (1, 0))[group]
-    place = Slots(1, run=unit).of(position, start, group)
-    return torch.where(position < ends[-1], place, scale_count(rows, unit, groups) * unit)
+    shifts = first_slots(groups, rows, unit) * unit - edges(groups, rows)
+    return _positions(groups, rows) + shifts.index_select(0, _row_groups(groups, rows))
+
+
+def spread(x: torch.Tensor, groups: Groups, unit: int) -> torch.Tensor:
+    """The rows of `x` at their `spread_index`, among zeros, in `scale_count + 1` runs of `unit`."""
+    *batch, rows, columns = x.shape
+    result = x.new_zeros(*batch, (scale_count(rows, unit, groups) + 1) * unit, columns)
+    return result.index_copy_(-2, spread_index(groups, rows, unit), x)
 
 
 class Slots(NamedTuple):
@@ -159,20 +237,29 @@ class Slots(NamedTuple):
         return self.first(start, group) + (row - start) // self.block if self.restart else row // self.block
 
 
-def regroup(scales: torch.Tensor, groups: Groups, rows: int, source: Slots, target: Slots) -> torch.Tensor:
-    """Give each block of `target` the scale of its first row under `source`. Unused slots get zero."""
-    ends = bounded_ends(groups, rows)
-    starts = torch.nn.functional.pad(ends[..., :-1], (1, 0))
+@_once
+def _sources(groups: Groups, rows: int, source: Slots, target: Slots) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each slot of `target`, the slot of `source` that it takes, and whether a group uses it."""
+    starts, ends = edges(groups, rows)[..., :-1], bounded_ends(groups, rows)
     first = target.first(starts, torch.arange(ends.shape[-1], device=ends.device))
     count = target.run * scale_count(rows, target.run * target.block, groups)
-    if rows == 0:
-        return scales.new_zeros(*scales.shape[:-2], count, scales.shape[-1])
-    slot = torch.arange(count, device=ends.device).expand(*ends.shape[:-1], count).contiguous()
-    group = torch.searchsorted(first.contiguous(), slot, right=True) - 1
+    slot = torch.arange(count, device=ends.device).repeat(*ends.shape[:-1], 1)
+    group = torch.searchsorted(first.clone(memory_format=torch.contiguous_format), slot, right=True) - 1
     start = starts.gather(-1, group)
     row = start + (slot - first.gather(-1, group)) * target.block
     used = row < ends.gather(-1, group)
-    shape = (*ends.shape[:-1], *[1] * (scales.ndim - ends.ndim - 1), count, 1)
-    index = torch.where(used, source.of(row, start, group), 0).view(shape)
-    picked = scales.gather(-2, index.expand(*scales.shape[:-2], count, scales.shape[-1]))
+    return source.of(row, start, group) * used, used
+
+
+def regroup(scales: torch.Tensor, groups: Groups, rows: int, source: Slots, target: Slots) -> torch.Tensor:
+    """Give each block of `target` the scale of its first row under `source`. Unused slots get zero."""
+    index, used = _sources(groups, rows, source, target)
+    result_shape = (*scales.shape[:-2], index.shape[-1], scales.shape[-1])
+    if rows == 0:
+        return scales.new_zeros(result_shape)
+    shape = (*index.shape[:-1], *[1] * (scales.ndim - index.ndim - 1), index.shape[-1], 1)
+    if index.ndim == 1:
+        picked = scales.index_select(-2, index)
+    else:  # a split for each example of a vmap
+        picked = scales.gather(-2, index.view(shape).expand(result_shape))
     return torch.where(used.view(shape), picked, 0)

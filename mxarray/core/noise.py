@@ -29,11 +29,22 @@ def seeds(first: T, second: T) -> tuple[T, T]:
     return a, _mix(_mix(second + PLACE_STEP & _WORD) + a & _WORD ^ first & _WORD)
 
 
+def _int32(word: torch.Tensor) -> torch.Tensor:
+    return (((word & _WORD) ^ 2**31) - 2**31).int()
+
+
+def _top(word: torch.Tensor, bits: int) -> torch.Tensor:
+    """The top `bits` of int32 words, unsigned. An Ascend's vector cores cannot shift, but divide."""
+    unit = 1 << 32 - bits
+    return (word & -unit) // unit & (1 << bits) - 1
+
+
 def draw(key: torch.Tensor, run: torch.Tensor, place: torch.Tensor) -> torch.Tensor:
-    """Uniform integers of `BITS` bits."""
-    a, b = seeds(key[0], key[1])
-    word = ((run & _WORD) * RUN_STEP + a ^ (place & _WORD) * PLACE_STEP + b) & _WORD
-    return _mix(word) >> 32 - BITS
+    """Uniform int32 numbers of `BITS` bits. Only the last steps, `_mix` in int32, have the full size."""
+    a, b = seeds(key[:1], key[1:])
+    word = _int32((run & _WORD) * RUN_STEP + a) ^ _int32((place & _WORD) * PLACE_STEP + b)
+    word = (word ^ _top(word, 16)) * MULTIPLIERS[0]
+    return _top((word ^ _top(word, 17)) * MULTIPLIERS[1], BITS)
 
 
 def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int) -> torch.Tensor:

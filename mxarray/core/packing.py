@@ -1,8 +1,12 @@
-"""Packing of 4- and 6-bit codes along the last dimension, as a little-endian bit stream."""
+"""Packing of codes along the last dimension, as a little-endian bit stream.
+
+The shifts are written as products and quotients of int32, because an Ascend's vector cores cannot shift.
+"""
+
+import functools
+import math
 
 import torch
-
-_CODES_PER_UNIT = {4: 2, 6: 4, 8: 1}
 
 
 def shortfall(length: int, unit: int) -> int:
@@ -17,16 +21,41 @@ def extended(x: torch.Tensor, axis: int, *counts: int) -> torch.Tensor:
     extra += [0] * (x.ndim - len(extra))
     if 0 in x.shape:  # torch 2.9 refuses to pad to an empty result
         return x.new_zeros([length + count for length, count in zip(x.shape, extra, strict=True)])
-    return torch.nn.functional.pad(x, [side for count in extra[axis:][::-1] for side in (0, count)])
+    if x.is_floating_point():
+        return torch.nn.functional.pad(x, [side for count in extra[axis:][::-1] for side in (0, count)])
+    for position, count in enumerate(extra):  # an Ascend A2 pads bytes on its slow AICPU
+        if count:
+            x = torch.cat([x, x.new_zeros(*x.shape[:position], count, *x.shape[position + 1 :])], position)
+    return x
 
 
 def padding(length: int, bits: int) -> int:
     """The zero codes that fill up a row of `length` codes to whole bytes."""
-    return 0 if bits == 8 else shortfall(length, _CODES_PER_UNIT[bits])
+    return 0 if bits == 8 else shortfall(length, 8 // math.gcd(bits, 8))
 
 
 def packed_length(length: int, bits: int) -> int:
     return (length + padding(length, bits)) * bits // 8
+
+
+def _recut(fields: torch.Tensor, old: int, new: int) -> torch.Tensor:
+    """The same bit stream in fields of `new` bits. A row holds whole units, which are at most 7 bytes."""
+    unit = math.lcm(old, new)
+    sources = fields.int().unflatten(-1, (fields.shape[-1] * old // unit, unit // old)).unbind(-1)
+
+    def piece(number: int, start: int) -> torch.Tensor:
+        """What source field `number` gives to the field that begins at bit `start`."""
+        source, offset = sources[number], number * old - start
+        low, high = max(-offset, 0), min(new - offset, old)
+        source = source if high - low == old else source & (1 << high) - (1 << low)
+        return source if offset == 0 else source * 2**offset if offset > 0 else source // 2**-offset
+
+    results = [
+        functools.reduce(torch.add, [piece(n, start) for n in range(start // old, -(-(start + new) // old))])
+        for start in range(0, unit, new)
+    ]
+    stream = results[0] if len(results) == 1 else torch.stack(results, -1).flatten(-2)
+    return stream.to(torch.uint8, memory_format=torch.contiguous_format)
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -35,9 +64,8 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
         return codes.contiguous()
     codes = extended(codes, -1, padding(codes.shape[-1], bits))
     if bits == 4:
-        return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
-    a, b, c, d = (codes[..., i::4] for i in range(4))
-    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], dim=-1).flatten(-2)
+        return torch.add(codes[..., 0::2], codes[..., 1::2], alpha=16).contiguous()
+    return _recut(codes, bits, 8)
 
 
 def unpack(data: torch.Tensor, bits: int, length: int) -> torch.Tensor:
@@ -45,8 +73,6 @@ def unpack(data: torch.Tensor, bits: int, length: int) -> torch.Tensor:
     if bits == 8:
         return data
     if bits == 4:
-        codes = [data & 15, data >> 4]
-    else:
-        a, b, c = (data[..., i::3] for i in range(3))
-        codes = [a & 63, a >> 6 | (b & 15) << 2, b >> 4 | (c & 3) << 4, c >> 2]
-    return torch.stack(codes, dim=-1).flatten(-2)[..., :length]
+        high = data // 16
+        return torch.stack([torch.sub(data, high, alpha=16), high], -1).flatten(-2)[..., :length]
+    return _recut(data, 8, bits)[..., :length]

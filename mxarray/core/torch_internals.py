@@ -12,6 +12,7 @@ tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 register_node = _pytree.register_pytree_node
+grouped_mm = torch._grouped_mm
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

@@ -9,7 +9,7 @@ import torch
 from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.formats import Format
-from mxarray.core.groups import Groups, check_ends
+from mxarray.core.groups import Groups
 from mxarray.core.layouts import TILE_ROWS
 from mxarray.core.tensor import (
     Operand,
@@ -20,7 +20,6 @@ from mxarray.core.tensor import (
     parts_of,
     stored,
 )
-from mxarray.core.torch_internals import is_concrete
 
 
 def check_quantized(operation: str, q: object) -> None:
@@ -102,7 +101,7 @@ def check_scale_layout(operation: str, q: QuantizedTensor, name: str) -> None:
         )
 
 
-def _are_ends(ends: object) -> bool:
+def are_ends(ends: object) -> bool:
     return (
         isinstance(ends, torch.Tensor) and ends.dtype == torch.int64 and ends.ndim > 0 and ends.shape[-1] > 0
     )
@@ -111,7 +110,7 @@ def _are_ends(ends: object) -> bool:
 def _check_own_groups(operation: str, q: QuantizedTensor, groups: Groups) -> None:
     ends = groups.ends
     # vmap gives the groups the leading dimensions that it gives the data.
-    if not _are_ends(ends) or ends.shape[:-1] != q.shape[:-2][: ends.ndim - 1]:
+    if not are_ends(ends) or ends.shape[:-1] != q.shape[:-2][: ends.ndim - 1]:
         raise ValueError(
             f"{operation}: the groups of a tensor of shape {tuple(q.shape)} need one int64 end each, got "
             f"{describe(ends)}. To map over a grouped tensor, use mx.vmap."
@@ -134,33 +133,3 @@ def check_same_device(operation: str, **values: Operand | None) -> None:
     if len(set(devices.values())) > 1:
         found = ", ".join(f"{name} on {device}" for name, device in devices.items())
         raise ValueError(f"{operation}: needs one device, got {found}. Move them with .to(device).")
-
-
-def groups_of_rows(operation: str, x: torch.Tensor, groups: Groups | None) -> Groups | None:
-    if groups is None:
-        return None
-    if x.ndim < 2:
-        raise ValueError(f"{operation}: groups split the rows of a matrix, got shape {tuple(x.shape)}.")
-    return groups_for(operation, groups, x.shape[-2], x.device)
-
-
-def groups_for(operation: str, groups: Groups, rows: int, device: torch.device) -> Groups:
-    """`groups`, checked and on the operands' device. Groups made on the host serve any device."""
-    if not isinstance(groups, Groups):
-        raise TypeError(
-            f"{operation}: groups must be an mx.Groups, got {describe(groups)}. "
-            "Use mx.Groups.from_counts or mx.Groups.from_ends."
-        )
-    ends = groups.ends
-    if not _are_ends(ends) or ends.ndim != 1:
-        raise ValueError(f"{operation}: groups need one int64 end each, got {describe(ends)}.")
-    if ends.device == device:
-        return groups
-    if not ends.is_cpu:
-        raise ValueError(
-            f"{operation}: groups must be on the CPU or on the operands' device, {device}, got "
-            f"{ends.device}. Move them with groups.to(device)."
-        )
-    if is_concrete(ends):
-        check_ends(operation, ends.tolist(), rows)
-    return groups.to(device)

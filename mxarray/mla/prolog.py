@@ -9,7 +9,7 @@ from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
 from mxarray.core.torch_internals import tree_leaves
-from mxarray.core.validation import check_operand, check_same_device, groups_for
+from mxarray.core.validation import check_operand, check_same_device
 from mxarray.mla import cache as caches
 from mxarray.mla import composed
 from mxarray.mla.cache import MLACache
@@ -17,6 +17,7 @@ from mxarray.mla.modes import WEIGHT_MODES
 from mxarray.mla.weights import MLAWeights, check
 from mxarray.primitives import layouts, mla
 from mxarray.primitives.axes import reshape_rows
+from mxarray.primitives.groups import groups_for
 from mxarray.primitives.slots import checked_slots, may_hold_padding, slots_of_blocks
 from mxarray.transforms.autograd import is_value, is_wanted
 from mxarray.transforms.quantization import quantize

@@ -32,6 +32,10 @@ class Backend(ABC):
         """Why there is no kernel for this call, or None. Reads shapes and types, never values."""
         return None
 
+    def emulation(self, primitive: str, *operands: Any, **params: Any) -> str | None:
+        """Why this call would be emulated, here or after a refusal, or None if it has a kernel of its own."""
+        return self.refusal(primitive, *operands, **params)
+
     def scale_layout(self, format: Format) -> str:
         """The layout of the scales that `quantize` returns."""
         return "plain"
@@ -90,3 +94,7 @@ class Backend(ABC):
     @abstractmethod
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
         """`[T, K] x [G, K, N] -> [T, N]`, or `[K, T] x [T, N] -> [G, K, N]`."""
+
+    def grouped_gemm(self, a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
+        """`grouped_matmul` of plain operands, in their one dtype. The owner of a device has this."""
+        raise NotImplementedError

@@ -11,8 +11,7 @@ import torch
 from mxarray.core.errors import CapabilityError, FallbackWarning, check_choice, describe
 from mxarray.primitives.backends.base import Backend
 
-NAMES = ("reference", "cpu", "npu", "cuda")
-_OPT_IN = "the cuda kernels have not yet run on a real card, so they need `with mx.backend('cuda')`"
+NAMES = ("reference", "cpu", "npu", "cuda", "emulated")
 
 
 class _Choice(threading.local):
@@ -30,9 +29,9 @@ _warned: set[str] = set()
 class backend:
     """A context in which one backend runs every call, also in the backward pass of those calls.
 
-    `name` is `"reference"`, `"cpu"`, `"npu"`, `"cuda"`, or None to let the tensors' device decide. A forced
-    backend raises `mx.CapabilityError` for a call that it has no kernel for, instead of falling back.
-    The `"cuda"` kernels run only when forced.
+    `name` is `"reference"`, `"cpu"`, `"npu"`, `"cuda"`, `"emulated"`, or None to let the tensors' device
+    decide. A forced backend raises `mx.CapabilityError` for a call that it has no kernel for, instead of
+    falling back. The `"cuda"` kernels run only when forced.
     With `check=True`, group sizes on an accelerator are read and checked, which makes the host wait.
     """
 
@@ -60,27 +59,26 @@ def load(name: str) -> Backend:
 
 def owner(device: torch.device) -> Backend:
     """The backend that knows a device's storage, whichever one is forced."""
-    return load("npu" if device.type == "npu" else "reference")
+    return load("npu" if device.type == "npu" else "emulated")
 
 
 def select(primitive: str, device: torch.device, *operands: Any, **params: Any) -> Backend:
+    """An accelerator emulates what it has no kernel for. On a CPU that is slow, and worth a warning."""
     forced = choice.value[0]
-    name = forced or device.type
-    if name == "meta":
-        return load("reference")
-    reason: str | None = f"there are no kernels for {device.type} tensors"
-    if name == "cuda" and not forced:
-        reason = _OPT_IN
-    elif name in NAMES:
-        candidate = load(name)
-        if candidate.device_type in (None, device.type):
-            reason = candidate.refusal(primitive, *operands, **params)
-        else:
-            reason = f"the {name} backend needs {candidate.device_type} tensors, got them on {device}"
-        if reason is None:
-            return candidate
-    _fall_back(primitive, reason, "on the slow 'reference' backend")
-    return load("reference")
+    if not forced and device.type not in ("cpu", "npu"):
+        return load("emulated")
+    candidate = load(forced or device.type)
+    if candidate.device_type in (None, device.type):
+        reason = candidate.refusal(primitive, *operands, **params)
+    else:
+        reason = f"the {candidate.name} backend needs {candidate.device_type} tensors, got them on {device}"
+    if reason is None:
+        return candidate
+    if forced or device.type == "cpu":
+        _fall_back(
+            primitive, reason, "on the slow 'reference' backend" if device.type == "cpu" else "emulated"
+        )
+    return load("reference" if device.type == "cpu" else "emulated")
 
 
 def fused(operation: str, device: torch.device, *operands: Any) -> Backend | None:

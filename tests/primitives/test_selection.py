@@ -54,12 +54,10 @@ def test_a_forced_backend_raises_instead_of_falling_back(refusing):
             mx.quantize(torch.ones(32, device="meta"), mx.mxfp8)
 
 
-def test_cuda_tensors_run_on_reference_until_the_kernels_are_asked_for(monkeypatch):
-    monkeypatch.setattr(selection, "_warned", set())
+def test_other_accelerators_are_emulated_without_a_warning_until_kernels_are_asked_for():
     card, x = torch.device("cuda"), torch.ones(2, 32, device="meta")
-    with pytest.warns(mx.FallbackWarning, match=r"real card.*mx.backend\('cuda'\)") as caught:
-        assert {selection.select("rotate", card, x).name for _ in range(3)} == {"reference"}
-    assert len(caught) == 1
+    for device in (card, torch.device("mps"), torch.device("xpu")):
+        assert selection.select("rotate", device, x).name == "emulated"
     with mx.backend("cuda"):
         assert selection.select("rotate", card, x).name == "cuda"
         with pytest.raises(mx.CapabilityError, match="needs cuda tensors"):

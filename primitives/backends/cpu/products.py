@@ -10,10 +10,10 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
 from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
+from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cpu import gemm, memory, pairs, skinny
 from mxarray.primitives.backends.cpu.decode import dequantize
 from mxarray.primitives.backends.cpu.panels import Panels
-from mxarray.primitives.backends.reference import products as reference
 
 _PANEL_ELEMENTS = 1 << 21
 _NARROWEST_PANEL = 256
@@ -164,7 +164,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
         return result
     size = max(height * depth, depth * width, height * width)
     if factors.are_integers(a, b) and (depth == 0 or (size <= _SMALL_MATRIX and of_a.numel() > 1)):
-        return reference.matmul(a, b, bias, dtype)
+        return reference.BACKEND.matmul(a, b, bias, dtype)
     if math.prod(b.shape[:-2]) == 1 and (rows := as_one_matrix(a)) is not None:
         out = result.view(-1, width)
         bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)

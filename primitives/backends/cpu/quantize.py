@@ -22,7 +22,7 @@ from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import encode
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
 from mxarray.primitives.backends.cpu.maxima import Maxima
-from mxarray.primitives.backends.reference import scales, two_level
+from mxarray.primitives.backends.emulated import scales, two_level
 
 
 class _Plan:

@@ -15,7 +15,7 @@ from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cuda import launch, specs
 from mxarray.primitives.backends.cuda.kernels import quantize as kernels
-from mxarray.primitives.backends.reference.scales import prescale_correction
+from mxarray.primitives.backends.emulated.scales import prescale_correction
 
 _LARGEST_SHARED_TILE = 128 * 128
 

@@ -12,7 +12,7 @@ from mxarray.core.blocking import Geometry
 from mxarray.core.elements import Element, Integer, Minifloat
 from mxarray.core.encoding import GIVEN, Encoding, float32
 from mxarray.core.formats import Format
-from mxarray.primitives.backends.reference.two_level import full_range
+from mxarray.primitives.backends.emulated.two_level import full_range
 
 _ONE = 1 << 23
 

@@ -11,36 +11,53 @@ from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives import factors
-from mxarray.primitives.backends.base import Backend
+from mxarray.primitives.backends.emulated import Emulated
 from mxarray.primitives.backends.npu import (
     calls,
     chips,
     float8_products,
-    float_products,
+    gemm,
     int4_block_products,
     integer_products,
     mla,
+    mx_decode,
     mx_products,
     mx_quantize,
     scaled_quantize,
     tiles,
+    weight_only_products,
 )
 
+_PRODUCTS = ("matmul", "requantized_matmul", "grouped_matmul")
 
-def _family(a: Operand, b: Operand, by_group: bool) -> Any:
+
+def _family(call: calls.Call) -> Any:
     """The module with `refusal`, `matmul` and `grouped_matmul` for this kind of operands, or None."""
+    a, b = call.a, call.b
     if not (isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)):
-        return float_products
+        return weight_only_products
     if a.global_scale is not None or b.global_scale is not None:
-        return float_products
+        return None
     if a.format.is_mx and b.format.is_mx:
         return mx_products
-    if factors.are_integers(a, b, by_group):
+    if factors.are_integers(a, b, call.by_group):
         return integer_products
     return next((family for family in (float8_products, int4_block_products) if family.takes(a, b)), None)
 
 
-class Npu(Backend):
+def _call(
+    primitive: str, a: Operand, b: Operand, third: Any, *_: Any, dtype: torch.dtype = torch.int8
+) -> calls.Call:
+    grouped = primitive == "grouped_matmul"
+    return calls.Call(a, b, None if grouped else third, dtype, grouped)
+
+
+def _is_decoded_here(call: calls.Call) -> bool:
+    """No Ascend multiplies such operands as they are, so even a forced backend decodes them."""
+    return any(not isinstance(q, QuantizedTensor) or q.global_scale is not None for q in (call.a, call.b))
+
+
+class Npu(Emulated):
     name = "npu"
     device_type = "npu"
     leaves_gaps = True
@@ -53,21 +70,34 @@ class Npu(Backend):
     def capabilities(self) -> chips.Capabilities:
         return self._capabilities or chips.installed()
 
-    def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
+    def emulation(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if primitive == "quantize":
             reasons = (self._quantizer_refusal(operands[0], encoding) for encoding in params["encodings"])
             return next(filter(None, reasons), None)
         if primitive == "mla_prolog":
             return mla.refusal(self.capabilities, *operands)
-        if primitive in ("dequantize", "rotate"):
-            return "the npu backend has no kernel for it"
-        a, b, third = operands[:3]
-        grouped = primitive == "grouped_matmul"
-        call = calls.Call(a, b, None if grouped else third, params.get("dtype", torch.int8), grouped)
-        if (family := _family(a, b, call.by_group)) is None:
-            return f"the Ascend has no product of {a.format} and {b.format}"
+        if primitive == "dequantize":
+            return mx_decode.refusal(self.capabilities, operands[0])
+        if primitive in _PRODUCTS:
+            return self._product_refusal(_call(primitive, *operands, **params))
+        return "the npu backend has no kernel for it"
+
+    def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
+        if primitive in _PRODUCTS and _is_decoded_here(_call(primitive, *operands, **params)):
+            return self.capabilities.lacks("a product", chips=chips.ALL)
+        return self.emulation(primitive, *operands, **params)
+
+    def _product_refusal(self, call: calls.Call) -> str | None:
+        if not any(isinstance(q, QuantizedTensor) for q in (call.a, call.b)):
+            return self.capabilities.lacks("a product", chips=chips.ALL)
+        if (family := _family(call)) is None:
+            return f"the Ascend has no product of {call.a.format} and {call.b.format}"
         reason: str | None = family.refusal(self.capabilities, call)
         return reason
+
+    def _kernels(self, call: calls.Call) -> Any:
+        is_quantized = any(isinstance(q, QuantizedTensor) for q in (call.a, call.b))
+        return _family(call) if is_quantized and not self._product_refusal(call) else super()
 
     def _quantizer_refusal(self, x: torch.Tensor, encoding: Encoding) -> str | None:
         if encoding.has_global_scale or encoding.rotation:
@@ -106,8 +136,15 @@ class Npu(Backend):
             for job in jobs
         ]
 
+    def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+        return (
+            super().decode(q, dtype)
+            if mx_decode.refusal(self.capabilities, q)
+            else mx_decode.decode(q, dtype)
+        )
+
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        result: torch.Tensor = _family(a, b, False).matmul(a, b, bias, dtype)
+        result: torch.Tensor = self._kernels(calls.Call(a, b, bias, dtype, False)).matmul(a, b, bias, dtype)
         return result
 
     def requantized_matmul(
@@ -119,8 +156,15 @@ class Npu(Backend):
         return mla.prolog(operands, settings, in_place)
 
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
-        result: torch.Tensor = _family(a, b, b.ndim == 2).grouped_matmul(a, b, groups, dtype)
+        result: torch.Tensor = self._kernels(calls.Call(a, b, None, dtype, True)).grouped_matmul(
+            a, b, groups, dtype
+        )
         return result
+
+    def grouped_gemm(self, a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
+        if self.capabilities.chip not in chips.ALL:
+            return super().grouped_gemm(a, b, groups)
+        return gemm.grouped(a, b, groups)
 
 
 BACKEND = Npu()

@@ -12,6 +12,7 @@ from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu.chips import vendor
 
 MAX_GROUPS = 1024
+_GROUP_TYPES = {3: 0, 2: 2}  # by the weight's rank: the groups split the rows, or the summed axis
 
 
 class Call(NamedTuple):
@@ -33,8 +34,18 @@ Product = Callable[[Any, Any, torch.Tensor, torch.dtype], torch.Tensor]
 """`(a, b, ends, dtype)` for up to `MAX_GROUPS` groups and no empty axis. Rows past the last are arbitrary."""
 
 
+def ends_of_all_rows(groups: Groups, rows: int) -> torch.Tensor:
+    """A grouped quantizer's last end must be the row count, so the rows past the last group form one more."""
+    return torch.nn.functional.pad(blocking.bounded_ends(groups, rows).int(), (0, 1), value=rows)
+
+
 def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, **options: Any) -> torch.Tensor:
-    """The operator takes each tensor in a list."""
+    """`[T, K] x [G, K, N]`, or `[K, T] x [T, N]`. The operator takes each tensor in a list."""
+    if x.ndim != 2 or weight.ndim not in _GROUP_TYPES:
+        raise ValueError(
+            f"npu_grouped_matmul: needs [T, K] x [G, K, N] or [K, T] x [T, N], got shapes {tuple(x.shape)} "
+            f"and {tuple(weight.shape)}."
+        )
     options = {
         name: [value] if isinstance(value, torch.Tensor) else value
         for name, value in options.items()
@@ -45,7 +56,7 @@ def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, **
         [weight],
         group_list=ends,
         split_item=2,
-        group_type=0 if weight.ndim == 3 else 2,
+        group_type=_GROUP_TYPES[weight.ndim],
         **{"group_list_type": 0, **options},
     )
     return results[0]
@@ -88,4 +99,4 @@ def over_groups(product: Product, a: Operand, b: Operand, groups: Groups, dtype:
         return groups.ends.new_zeros((*stack, a.shape[0], b.shape[-1]), dtype=dtype)
     ends = blocking.bounded_ends(groups, rows)
     result = product(a, b, ends, dtype) if len(ends) <= MAX_GROUPS else _in_chunks(product, a, b, ends, dtype)
-    return result.masked_fill_(~blocking.live_rows(groups, rows), 0) if b.ndim == 3 else result
+    return result.masked_fill_(blocking.rows_past(groups, rows), 0) if b.ndim == 3 else result

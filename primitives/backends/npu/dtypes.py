@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core import elements, packing
+from mxarray.core.derived import constant
 from mxarray.core.elements import Element
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.primitives import layouts
+from mxarray.primitives.backends.emulated.codes import look_up
 
 E8M0 = 293
 
@@ -64,9 +66,8 @@ def e4m3_codes(element: Element) -> tuple[int, ...] | None:
     return tuple(code_of[name] for name in names) if code_of.keys() >= set(names) else None
 
 
-@functools.cache
-def _table(element: Element, device: torch.device) -> torch.Tensor:
-    return torch.tensor(e4m3_codes(element), dtype=torch.uint8, device=device)
+def _table(element: Element) -> torch.Tensor:
+    return torch.tensor(e4m3_codes(element), dtype=torch.uint8)
 
 
 def as_int8(q: QuantizedTensor) -> QuantizedTensor:
@@ -74,7 +75,9 @@ def as_int8(q: QuantizedTensor) -> QuantizedTensor:
         return q
     narrow = packing.unpack(layouts.row_major(q).data, 4, stored(q).shape[-1])
     format = q.format.replace(element=elements.int8)
-    return evolve(q, data=(narrow ^ 8) - 8, format=format, layout=ND, _padding=(0, 0))
+    return evolve(
+        q, data=torch.add(narrow, narrow >= 8, alpha=240), format=format, layout=ND, _padding=(0, 0)
+    )
 
 
 def widened(q: QuantizedTensor) -> QuantizedTensor:
@@ -84,5 +87,5 @@ def widened(q: QuantizedTensor) -> QuantizedTensor:
         return q
     q = layouts.row_major(q)
     narrow = packing.unpack(q.data, element.storage_bits, stored(q).shape[-1])
-    data = _table(element, q.device).index_select(0, narrow.flatten().int()).view(narrow.shape)
+    data = look_up(constant(_table, q.device, element), narrow)
     return evolve(q, data=data, format=q.format.replace(element=elements.e4m3), _padding=(0, 0))

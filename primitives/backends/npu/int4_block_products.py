@@ -6,9 +6,10 @@ from mxarray.core import elements
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.primitives import factors, layouts
+from mxarray.primitives.backends.emulated import BACKEND as EMULATED
+from mxarray.primitives.backends.emulated.products import values
 from mxarray.primitives.backends.npu import batches, calls, dtypes, scale_vectors
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
-from mxarray.primitives.backends.reference.products import values
 from mxarray.primitives.reblock import refine
 
 _BLOCK = 256
@@ -51,7 +52,7 @@ def _operands(
 
 def _correction(b: QuantizedTensor) -> torch.Tensor:
     """The A8W4 kernel multiplies by `x - 8`, with its scales cut. This is what that leaves out."""
-    return 8 * values(evolve(b, scales=factors.truncated(b.scales))).sum(-2)
+    return 8 * values(EMULATED.dequantize, evolve(b, scales=factors.truncated(b.scales))).sum(-2)
 
 
 def _product(a: QuantizedTensor, b: QuantizedTensor, _: None, dtype: torch.dtype) -> torch.Tensor:

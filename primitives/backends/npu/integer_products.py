@@ -14,9 +14,10 @@ from mxarray.core.groups import Groups
 from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.primitives import factors, layouts
+from mxarray.primitives.backends.emulated import BACKEND as EMULATED
+from mxarray.primitives.backends.emulated.products import values
 from mxarray.primitives.backends.npu import batches, calls, dtypes, scale_vectors, tiles
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
-from mxarray.primitives.backends.reference.products import values
 
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
@@ -68,7 +69,7 @@ def _product(
 
 
 def _code_sums(q: QuantizedTensor, axis: int) -> torch.Tensor:
-    return values(q).int().sum(axis, keepdim=True, dtype=torch.int32)
+    return values(EMULATED.dequantize, q).int().sum(axis, keepdim=True, dtype=torch.int32)
 
 
 def _sums(a: QuantizedTensor, b: QuantizedTensor) -> torch.Tensor:

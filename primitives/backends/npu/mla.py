@@ -1,15 +1,14 @@
 """`npu_mla_prolog_v3`."""
 
-import weakref
 from typing import Any
 
 import torch
 
 from mxarray.core import elements
+from mxarray.core.derived import kept
 from mxarray.core.errors import CapabilityError
 from mxarray.core.layouts import NZ
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.core.torch_internals import version_of
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import dtypes, tiles
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
@@ -20,8 +19,6 @@ _HIFLOAT8, _MXFP8 = 5, 3
 
 # After one HiFloat8 call, torch_npu allocates these two outputs as HiFloat8 for the rest of the process.
 _hifloat8_was_used = False
-# By the id of a weight's storage and by its view: its version, and the form that the operator takes.
-_CAST: dict[int, dict[Any, tuple[int, Any]]] = {}
 
 
 def _sticky(s: Settings) -> str | None:
@@ -65,25 +62,13 @@ def refusal(capabilities: Capabilities, o: Operands, s: Settings, needs_gradient
     return _sticky(s)
 
 
-def _once(source: torch.Tensor, purpose: Any, make: Any) -> Any:
-    """`make()`, kept until `source` is written to or freed."""
-    memory = source.untyped_storage()
-    if id(memory) not in _CAST:
-        _CAST[id(memory)] = {}
-        weakref.finalize(memory, _CAST.pop, id(memory))
-    views, view = _CAST[id(memory)], (purpose, source.storage_offset(), source.shape, source.stride())
-    if view not in views or views[view][0] != version_of(source):
-        views[view] = version_of(source), make()
-    return views[view][1]
-
-
 def _weight(w: Operand) -> torch.Tensor:
     if isinstance(w, torch.Tensor):
-        tiled: torch.Tensor = _once(w, None, lambda: tiles.cast_plain(w.detach()))
+        tiled: torch.Tensor = kept(w, None, lambda: tiles.cast_plain(w.detach()))
         return tiled
     if w._device_tiles and not w.transposed:
         return dtypes.codes(w)
-    codes: torch.Tensor = _once(
+    codes: torch.Tensor = kept(
         w.data,
         (w.transposed, w.format),
         lambda: dtypes.codes(layouts.with_layout(layouts.restored(w, False), NZ)),
@@ -150,7 +135,7 @@ def prolog(o: Operands, s: Settings, in_place: bool) -> list[torch.Tensor]:
     if reason := _sticky(s):  # code that was compiled before the HiFloat8 call
         raise CapabilityError(f"mla_prolog: {reason}. Compile again, after torch.compiler.reset().")
     _hifloat8_was_used |= s.weight_mode == _HIFLOAT8
-    uk = o.uk if o.uk.is_contiguous() else _once(o.uk, "dense", lambda: o.uk.detach().contiguous())
+    uk = o.uk if o.uk.is_contiguous() else kept(o.uk, "dense", lambda: o.uk.detach().contiguous())
     x = dtypes.codes(o.x) if isinstance(o.x, QuantizedTensor) else o.x.contiguous()
     vectors = [part.detach().bfloat16().contiguous() for part in (o.gamma_cq, o.gamma_ckv, o.sin, o.cos)]
     operator = vendor().npu_mla_prolog_v3 if in_place else vendor().npu_mla_prolog_v3_functional

@@ -10,8 +10,8 @@ from mxarray.core.encoding import Encoding
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import pad_matrices
 from mxarray.core.tensor import QuantizedTensor, assemble, map_parts
-from mxarray.primitives.backends.npu import dtypes
-from mxarray.primitives.backends.npu.chips import Capabilities, vendor
+from mxarray.primitives.backends.npu import calls, dtypes
+from mxarray.primitives.backends.npu.chips import Capabilities, Release, vendor
 
 _ROUND_MODES = {"nearest": "rint", "away": "round", "floor": "floor"}
 _ELEMENTS = (*dtypes.FP8, elements.e2m1, elements.e1m2)
@@ -54,6 +54,10 @@ def refusal(capabilities: Capabilities, dtype: torch.dtype, encoding: Encoding) 
             f"the Ascend cannot quantize {dtype} to {format} with scale_rule={encoding.scale_rule!r} and "
             f"rounding={encoding.rounding!r}"
         )
+    if dtype == torch.float32 or _rule(encoding, dtype) == {"scale_alg": 2}:
+        return capabilities.lacks(
+            "MX quantization of float32, or to FP4 with scales rounded up", since=(9, 1)
+        )
     return None
 
 
@@ -92,24 +96,22 @@ def _single(x: torch.Tensor, encoding: Encoding) -> Sequence[torch.Tensor]:
 
 
 def _grouped(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[torch.Tensor]:
-    """The last end must be the row count, so the rows past the last group form one more."""
-    ends = torch.nn.functional.pad(blocking.bounded_ends(groups, x.shape[-2]), (0, 1), value=x.shape[-2])
     parts: Sequence[torch.Tensor] = vendor().npu_grouped_dynamic_mx_quant(
-        _padded(x, encoding), ends.int(), **_options(x, encoding)
+        _padded(x, encoding), calls.ends_of_all_rows(groups, x.shape[-2]), **_options(x, encoding)
     )
     return parts
 
 
 def _spread(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[torch.Tensor]:
     """Move each group to where its scales begin, so that the ungrouped operator restarts there."""
-    rows, pair = x.shape[-2], 2 * encoding.format.run
-    length = blocking.scale_count(rows, pair, groups) * pair
-    place = blocking.spread_index(rows, pair, groups)
-    # Rows past the last group all go to one further row, which is then cleared.
-    spread = x.new_zeros(*x.shape[:-2], length + pair, x.shape[-1]).index_copy_(-2, place, x)
-    spread[..., length, :] = 0
-    data, scales = _single(spread, encoding)
-    return data.view(torch.uint8).index_select(-2, place), scales
+    pair = 2 * encoding.format.run
+    data, scales = _single(blocking.spread(x, groups, pair), encoding)
+    return data.view(torch.uint8).index_select(-2, blocking.spread_index(groups, x.shape[-2], pair)), scales
+
+
+def _grouped_since(encoding: Encoding) -> Release:
+    """CANN 9.0 has a grouped kernel for FP8, but torch_npu 2.13 cannot call it."""
+    return (9, 1) if encoding.format.element in dtypes.FP8 else (9, 2)
 
 
 def _one(
@@ -125,7 +127,7 @@ def _one(
         x.ndim == 2
         and encoding.format.element != elements.e1m2
         and _has_fused_kernels(x, encoding)
-        and "grouped scale rules" in capabilities.features
+        and not capabilities.lacks("it", "grouped scale rules", since=_grouped_since(encoding))
     ):
         parts = _grouped(x, groups, encoding)
     else:
@@ -147,7 +149,10 @@ def quantize(
     x, made = x.contiguous(), {}
     for across in encodings:
         down = across._replace(axis=-2)
-        if groups is None and across.axis == -1 and down in encodings and _has_fused_kernels(x, across):
+        has_kernel = _has_fused_kernels(x, across) and (
+            across.scale_rule == "floor" or capabilities.cann >= (9, 1)
+        )
+        if groups is None and across.axis == -1 and down in encodings and has_kernel:
             parts = vendor().npu_dynamic_mx_quant_with_dual_axis(_padded(x, across), **_options(x, across))
             made[across], made[down] = _value(x, None, across, *parts[:2]), _value(x, None, down, *parts[2:])
     # An operator's results must not share memory, so a repeated request is served again.

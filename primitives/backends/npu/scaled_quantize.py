@@ -5,20 +5,19 @@ The dynamic operators do the whole job where they fit. Elsewhere ordinary operat
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from mxarray.core import elements, packing
+from mxarray.core import elements
 from mxarray.core.blocking import Geometry
 from mxarray.core.encoding import Encoding, Given
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
-from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.npu import dtypes
+from mxarray.primitives.backends.emulated import codes, scaling
+from mxarray.primitives.backends.emulated.scales import without_gaps
+from mxarray.primitives.backends.npu import calls, dtypes
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
-from mxarray.primitives.backends.reference import scaling
 
 _INTEGERS = {elements.int8: torch.int8, elements.int4: torch.quint4x2}
 
@@ -40,11 +39,15 @@ def _options(encoding: Encoding) -> dict[str, Any]:
     return options if encoding.target_max is None else options | {"dst_type_max": encoding.target}
 
 
-def _dynamic(is_950: bool, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given) -> Any:
+def _dynamic(
+    capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given
+) -> Any:
     """The codes and scales from `npu_dynamic_quant`, or None if it does not fit."""
     spans, options = geometry.spans, _options(encoding)
     is_int4 = encoding.format.element == elements.int4
     if x.dtype == torch.float32 or x.ndim > 8 or any(spans.values()) or (is_int4 and x.shape[-1] % 8):
+        return None
+    if geometry.split is not None or (encoding.target_max is not None and capabilities.cann < (9, 1)):
         return None
     if given.smooth is not None:
         if list(spans) != [-1] or given.smooth.shape[0] > 1 or given.smooth.dtype != x.dtype:
@@ -53,64 +56,67 @@ def _dynamic(is_950: bool, x: torch.Tensor, geometry: Geometry, encoding: Encodi
     if len(spans) == 2 and x.ndim > 2:
         x = x.flatten(-2)
     elif -2 in spans:
-        if not is_950:
+        if capabilities.chip != "950":
             return None
         options["quant_mode"] = "pertensor" if -1 in spans else "perchannel"
     return vendor().npu_dynamic_quant(dtypes.dense(x), **options)
 
 
-def _blockwise(is_950: bool, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given) -> Any:
-    """The codes and scales from `npu_dynamic_block_quant`, or None if it does not fit."""
-    rows, columns, element = geometry.spans.get(-2, 1), geometry.spans.get(-1, 1), encoding.format.element
-    fits = (
-        rows in (1, 128, 256, 512) and columns in (64, 128, 192, 256)
-        if is_950
-        else (rows, columns) == (1, 128)
-    )
-    if not fits or x.ndim > 3 or element == elements.int4 or given.smooth is not None:
-        return None
-    if encoding.target_max not in (None, 15, 56, 224, 32768):
-        return None
-    options = _options(encoding) | {"round_mode": "round" if element.ties_away else "rint"}
-    return vendor().npu_dynamic_block_quant(
-        dtypes.dense(x), row_block_size=rows, col_block_size=columns, **options
-    )
+def _has_block_kernel(
+    capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding
+) -> bool:
+    tile, element = (geometry.spans.get(-2, 1), geometry.spans.get(-1, 1)), encoding.format.element
+    if x.ndim > 3 or element == elements.int4 or encoding.target_max not in (None, 15, 56, 224, 32768):
+        return False
+    if capabilities.chip != "950":
+        return tile == (1, 128) and x.dtype != torch.float32
+    if tile[0] not in (1, 128, 256, 512) or tile[1] not in (64, 128, 192, 256):
+        return False
+    is_recent = x.dtype == torch.float32 or element == elements.int8
+    if geometry.split is None:  # CANN 9.0 leaves NaN and infinity out of a block's maximum
+        return capabilities.cann >= ((9, 2) if is_recent else (9, 1))
+    since = (9, 1) if encoding.target_max is None else (9, 2)
+    return not (is_recent or capabilities.lacks("it", "grouped block quantizer", since=since))
 
 
-def _cast(values: torch.Tensor, element: elements.Element) -> torch.Tensor:
-    # This operator takes FP8 as torch's dtypes, and divides into int8 but not into int4.
-    dtype = dtypes.DTYPES[elements.int8 if element in _INTEGERS else element]
-    flat = values.clamp(element.min, element.max).reshape(-1, values.shape[-1])
-    codes = (
-        vendor().npu_quantize(flat, flat.new_ones(1), None, dtype.tag or dtype.storage, 1).view(torch.uint8)
-    )
-    return packing.pack(codes if element.bits == 8 else codes & 15, element.bits).view(*values.shape[:-1], -1)
+def _blockwise(
+    capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given
+) -> Any:
+    """The codes and scales from `npu_dynamic_block_quant` or its grouped form, or None if neither fits."""
+    if given.smooth is not None or not _has_block_kernel(capabilities, x, geometry, encoding):
+        return None
+    options = _options(encoding) | {
+        "round_mode": "round" if encoding.format.element.ties_away else "rint",
+        "row_block_size": geometry.spans.get(-2, 1),
+        "col_block_size": geometry.spans.get(-1, 1),
+    }
+    if geometry.split is None:
+        return vendor().npu_dynamic_block_quant(dtypes.dense(x), **options)
+    ends = calls.ends_of_all_rows(geometry.split, x.shape[-2])
+    data, scales = vendor().npu_grouped_dynamic_block_quant(dtypes.dense(x), ends, **options)
+    return data, without_gaps(scales, geometry)
+
+
+def _cast(
+    values: torch.Tensor, element: elements.Element, rounding: str, draws: torch.Tensor | None
+) -> torch.Tensor:
+    if element == elements.int4 or values.numel() == 0:  # the operator does not divide into int4
+        return codes.encode(values, element, rounding, draws)
+    dtype, flat = dtypes.DTYPES[element], values.clamp(element.min, element.max).view(-1, values.shape[-1])
+    result: torch.Tensor = vendor().npu_quantize(flat, flat.new_ones(1), None, dtype.tag or dtype.storage, 1)
+    return result.view(torch.uint8).view(values.shape)
 
 
 def quantize(
     capabilities: Capabilities, x: torch.Tensor, groups: Groups | None, encoding: Encoding, given: Given
 ) -> QuantizedTensor:
-    format, axis = encoding.format, encoding.axis
-    if x.numel() == 0:
-        return reference.BACKEND.quantize(x, groups, [(encoding, given)])[0]
+    format, axis, parts = encoding.format, encoding.axis, None
     geometry = Geometry(x.shape, format, axis, groups)
-    parts: Sequence[torch.Tensor] | None = None
-    measured = encoding.symmetric and given.scale is None and geometry.split is None
+    measured = encoding.symmetric and given.scale is None and x.numel() > 0
     if measured and (encoding.target_max is None or format.element == elements.hif8):
-        arguments = capabilities.chip == "950", x, geometry, encoding, given
+        arguments = capabilities, x, geometry, encoding, given
         parts = _dynamic(*arguments) or _blockwise(*arguments)
     if parts is None:
-        source = scaling.Source(x, groups, encoding, given)
-        chosen = source.scaling()
-        values = source.scaled(chosen.factor, chosen.zero_point)
-        return assemble(
-            _cast(values, format.element),
-            chosen.scales,
-            format,
-            axis,
-            x,
-            groups,
-            zero_point=chosen.zero_point,
-        )
-    scales = torch.where(parts[1].isfinite(), parts[1], math.nan).view(geometry.scale_shape)
+        return scaling.quantize(x, groups, [(encoding, given)], _cast)[0]
+    scales = parts[1].masked_fill(~parts[1].isfinite(), math.nan).view(geometry.scale_shape)
     return assemble(parts[0].view(torch.uint8).view(*x.shape[:-1], -1), scales, format, axis, x, groups)

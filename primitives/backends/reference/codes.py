@@ -11,8 +11,6 @@ from mxarray.core.elements import Element
 
 
 class _Tables(NamedTuple):
-    values: torch.Tensor
-    """By code."""
     magnitudes: torch.Tensor
     """The non-negative finite values, ascending."""
     codes: torch.Tensor
@@ -34,7 +32,6 @@ def _tables(element: Element, device: torch.device) -> _Tables:
         for size in magnitudes
     ]
     return _Tables(
-        torch.tensor(values, dtype=torch.float32, device=device),
         torch.tensor(magnitudes, dtype=torch.float32, device=device),
         torch.tensor(codes, dtype=torch.uint8, device=device),
     )
@@ -44,21 +41,17 @@ def encode(
     scaled: torch.Tensor, element: Element, rounding: str, draws: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The uint8 codes of float32 values that are not NaN. Overflow saturates."""
-    _, magnitudes, codes = _tables(element, scaled.device)
-    size, negative = scaled.clamp(element.min, element.max).abs().contiguous(), scaled.signbit()
+    magnitudes, codes = _tables(element, scaled.device)
+    size, negative = scaled.clamp(element.min, element.max).abs().contiguous(), scaled.view(torch.int32) < 0
     lower = (torch.bucketize(size, magnitudes, right=True) - 1).clamp(max=len(magnitudes) - 2)
     # Exact, because neighbours are a power of two apart.
     fraction = (size - magnitudes[lower]) / (magnitudes[lower + 1] - magnitudes[lower])
     if draws is not None:  # stochastic
         up = (fraction * 2**noise.BITS).long() + draws >= 2**noise.BITS
     elif rounding == "nearest" and not element.ties_away:
-        up = (fraction > 0.5) | ((fraction == 0.5) & (codes[lower] % 2 == 1))
+        up = (fraction > 0.5) | ((fraction == 0.5) & (codes[lower].int() & 1 == 1))
     elif rounding in ("nearest", "away"):
         up = fraction >= 0.5
     else:
         up = torch.where(negative, size > magnitudes[lower], fraction == 1)
     return codes[lower + up + negative * len(magnitudes)]
-
-
-def decode(codes: torch.Tensor, element: Element) -> torch.Tensor:
-    return _tables(element, codes.device).values[codes.long()]

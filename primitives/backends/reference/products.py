@@ -1,6 +1,5 @@
 """Products of decoded operands, in float32, and exact products of integer codes."""
 
-import functools
 import itertools
 
 import torch
@@ -8,29 +7,14 @@ import torch
 from mxarray.core import blocking
 from mxarray.core.groups import Groups
 from mxarray.core.packing import extended
-from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.core.tensor import Operand
 from mxarray.primitives import factors
-from mxarray.primitives.backends.reference.scaling import dequantize
-
-# This many products of 9-bit integers sum exactly in float32. Not every device has float64.
-_EXACT_TERMS = 256
-
-
-def values(operand: Operand, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    if not isinstance(operand, QuantizedTensor):
-        return operand.to(dtype)
-    result = dequantize(stored(operand), dtype)
-    return result.mT if operand.transposed else result
+from mxarray.primitives.backends.emulated import gemm
+from mxarray.primitives.backends.emulated.products import Decoder, exact_sums, values
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, integers: bool) -> torch.Tensor:
-    with torch.autocast(a.device.type, enabled=False):
-        if not integers:
-            return a @ b
-        pieces = zip(a.split(_EXACT_TERMS, -1), b.split(_EXACT_TERMS, -2), strict=True)
-        sums = ((left @ right).long() for left, right in pieces)
-        total: torch.Tensor = functools.reduce(torch.add, sums)
-        return total
+    return exact_sums(lambda left, right, _: gemm.dense(left, right), a, b) if integers else gemm.dense(a, b)
 
 
 def _operands(a: Operand, b: Operand, by_group: bool) -> tuple[factors.Factors, bool]:
@@ -38,14 +22,20 @@ def _operands(a: Operand, b: Operand, by_group: bool) -> tuple[factors.Factors, 
     return factors.factored(a, b, by_group) if integers else factors.Factors(a, b, None, None), integers
 
 
-def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+def matmul(
+    decode: Decoder, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
     (a, b, rows, columns), integers = _operands(a, b, False)
-    return factors.finish(_product(values(a), values(b), integers), rows, columns, bias, dtype).contiguous()
+    return factors.finish(
+        _product(values(decode, a), values(decode, b), integers), rows, columns, bias, dtype
+    ).contiguous()
 
 
-def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
+def grouped_matmul(
+    decode: Decoder, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype
+) -> torch.Tensor:
     parts, integers = _operands(a, b, b.ndim == 2)
-    left, right = values(parts.a), values(parts.b)
+    left, right = values(decode, parts.a), values(decode, parts.b)
     rows = left.shape[0] if right.ndim == 3 else right.shape[0]
     spans = itertools.starmap(slice, itertools.pairwise([0, *blocking.bounded_ends(groups, rows).tolist()]))
     if right.ndim == 2:

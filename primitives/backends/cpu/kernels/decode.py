@@ -10,7 +10,7 @@ from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, words
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
-from mxarray.primitives.backends.reference.two_level import LARGEST
+from mxarray.primitives.backends.emulated.two_level import LARGEST
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
 SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127

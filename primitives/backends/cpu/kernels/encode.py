@@ -11,7 +11,7 @@ from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
-from mxarray.primitives.backends.reference.two_level import full_range
+from mxarray.primitives.backends.emulated.two_level import full_range
 
 
 class Arguments(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
 from mxarray.primitives.backends.cpu.kernels import floats
 from mxarray.primitives.backends.cpu.kernels.tiles import Tile
-from mxarray.primitives.backends.reference.rotation import norm
+from mxarray.primitives.backends.emulated.rotation import norm
 
 _COLUMN_LANES = 16
 _REGISTER_STAGES = 2

@@ -10,7 +10,7 @@ from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
-from mxarray.primitives.backends.reference.two_level import LARGEST
+from mxarray.primitives.backends.emulated.two_level import LARGEST
 
 _ONE = 1 << 23
 

@@ -8,6 +8,7 @@ import torch
 
 from mxarray.core import elements
 from mxarray.core.encoding import Encoding, float32
+from mxarray.primitives.backends.emulated import codes
 
 LARGEST = torch.finfo(torch.float32).max
 _E4M3 = elements.e4m3
@@ -42,11 +43,8 @@ def global_scales(amax: torch.Tensor, encoding: Encoding) -> Global:
 
 def _rounded(wanted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The nearest E4M3 code, and its value. NaN gives zero."""
-    wanted = wanted.nan_to_num(0).clamp(0, _E4M3.max)
-    binade = (wanted.contiguous().view(torch.int32) >> 23).clamp(min=128 - _E4M3.bias)
-    step = (binade - _E4M3.mantissa_bits << 23).view(torch.float32)
-    steps = (wanted / step).round()
-    return ((binade - (128 - _E4M3.bias) << _E4M3.mantissa_bits) + steps.int()).to(torch.uint8), steps * step
+    code = codes.encode(wanted.nan_to_num(0).abs(), _E4M3, "nearest")
+    return code, codes.decode(code, _E4M3)
 
 
 def block_scales(

@@ -9,12 +9,16 @@ import torch
 
 from mxarray.core import blocking
 from mxarray.core.blocking import Geometry
+from mxarray.core.derived import constant
 from mxarray.core.elements import e4m3
 from mxarray.core.encoding import GIVEN, Encoding, Given
 from mxarray.core.formats import NAN_SCALE
+from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, geometry
 from mxarray.primitives.axes import zero_past_groups
-from mxarray.primitives.backends.reference import codes, two_level
+from mxarray.primitives.backends.emulated import codes, two_level
+from mxarray.primitives.backends.emulated.codes import BINADE, EXPONENT
+from mxarray.primitives.backends.emulated.maxima import block_maxima
 
 _TINY, _SMALLEST = torch.finfo(torch.float32).tiny, 2.0**-149
 
@@ -27,18 +31,24 @@ class Scaling(NamedTuple):
     """What the values are divided by under float32 scales, and else multiplied by. NaN makes codes zero."""
 
 
-@functools.cache
-def _powers(device: torch.device) -> torch.Tensor:
+def _powers() -> torch.Tensor:
     """The value of each E8M0 byte."""
-    values = [*(2.0 ** (byte - 127) for byte in range(NAN_SCALE)), math.nan]
-    return torch.tensor(values, dtype=torch.float32, device=device)
+    return torch.tensor([*(2.0 ** (byte - 127) for byte in range(NAN_SCALE)), math.nan], dtype=torch.float32)
+
+
+def _factors(prescale: float) -> torch.Tensor:
+    return 1 / _powers() * prescale
 
 
 def decode(q: QuantizedTensor) -> torch.Tensor:
     """The plain scales of an untransposed value in float32, its global scale included."""
     scales = q.scales
     if q.format.scale is not torch.float32:
-        scales = _powers(q.device)[scales.long()] if q.format.is_mx else codes.decode(scales, e4m3)
+        scales = (
+            codes.look_up(constant(_powers, q.device), scales)
+            if q.format.is_mx
+            else codes.decode(scales, e4m3)
+        )
     if q.global_scale is None:
         return scales
     outer = blocking.as_grid(q.global_scale, q.groups).index_select(-2, geometry(q).scale_groups(q.device))
@@ -57,13 +67,17 @@ def prescale_correction(encoding: Encoding, geometry: Geometry, device: torch.de
 
 
 def _power_bytes(amax: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    fraction, exponent = torch.frexp(amax)  # amax = fraction * 2**exponent, with fraction from 0.5 to 1
-    top_fraction, top_exponent = math.frexp(encoding.target)
+    """Not yet clamped. A rule is what it adds to the fraction of amax, which may carry into the exponent."""
+    fraction, exponent = math.frexp(encoding.target)
+    carry = 0
     if encoding.scale_rule == "round_up":
-        exponent = exponent + (fraction > top_fraction)
+        carry = BINADE - 1 - int((2 * fraction - 1) * BINADE)
     elif encoding.scale_rule == "even":  # amax itself is first rounded to the element's precision
-        exponent = exponent + (fraction >= 1 - 2.0 ** -(encoding.format.grid.precision + 2))
-    return torch.where(amax == 0, 0, (exponent - top_exponent + 127).clamp(0, NAN_SCALE - 1))
+        carry = BINADE >> encoding.format.grid.precision + 1
+    bits = amax.view(torch.int32)
+    if exponent == 1:  # Only then does a subnormal amax matter. Its fraction lies one place lower.
+        bits = torch.where(bits < BINADE, bits * 2 - BINADE, bits)
+    return (bits + (carry - (exponent - 1) * BINADE) & -BINADE) // BINADE
 
 
 def _ratio(size: torch.Tensor, steps: float) -> torch.Tensor:
@@ -86,19 +100,11 @@ def _powers_of_two(
     amax: torch.Tensor, wanted: torch.Tensor | None, encoding: Encoding, geometry: Geometry
 ) -> Scaling:
     """A wanted scale is rounded down."""
-    byte = (
-        _power_bytes(amax, encoding)
-        if wanted is None
-        else (wanted.contiguous().view(torch.int32) >> 23).clamp(0, NAN_SCALE - 1)
-    )
-    finite = amax.isfinite()
-    factor = torch.where(
-        finite, _powers(amax.device)[NAN_SCALE - 1 - byte.long()] * encoding.prescale, math.nan
-    )
-    scales = torch.where(finite, byte, NAN_SCALE).to(torch.uint8)
-    return Scaling(
-        scales.contiguous(), None, prescale_correction(encoding, geometry, amax.device), factor.contiguous()
-    )
+    byte = _power_bytes(amax, encoding) if wanted is None else (wanted.view(torch.int32) & EXPONENT) // BINADE
+    byte = byte.clamp(0, NAN_SCALE - 1).masked_fill(amax.view(torch.int32) >= EXPONENT, NAN_SCALE)
+    factor = codes.look_up(constant(_factors, amax.device, encoding.prescale), byte)
+    scales = byte.to(torch.uint8, memory_format=torch.contiguous_format)
+    return Scaling(scales, None, prescale_correction(encoding, geometry, amax.device), factor)
 
 
 def _two_level(
@@ -108,10 +114,13 @@ def _two_level(
     geometry: Geometry,
     errors: two_level.Errors,
 ) -> Scaling:
-    group, largest = geometry.scale_groups(amax.device), amax.new_zeros(geometry.whole.scale_shape)
-    if amax.numel():
-        by_row = amax.nan_to_num(math.inf, math.inf).amax(-1, keepdim=True)
-        largest.scatter_reduce_(-2, group[:, None].expand(by_row.shape), by_row, "amax")
+    group = geometry.scale_groups(amax.device)
+    by_row = amax.nan_to_num(math.inf, math.inf)
+    if geometry.split is None or not amax.numel():
+        largest = block_maxima(by_row, geometry.whole._replace(shape=amax.shape))
+    else:  # each group's scales, and the gap after them, are a group of rows of `amax`
+        ends = blocking.first_slots(geometry.split, geometry.shape[-2], geometry.spans[-2] or 1)[1:]
+        largest = block_maxima(by_row, geometry.whole._replace(shape=amax.shape, groups=wrap_ends(ends)))
     outer = two_level.global_scales(largest, encoding)
     by_block = two_level.Global(*(part.index_select(-2, group) for part in outer))
     scales, factor = two_level.block_scales(amax, wanted, by_block, encoding, errors)
