@@ -4,7 +4,8 @@ Device memory is host memory, so arithmetic runs as CPU kernels on aliases of it
 copies keep torch_npu's own code. Everything is registered in the dispatcher, which leaves no dispatch
 mode for the code under test to see.
 
-This says nothing about which aten operators and dtypes a real card supports.
+`operators` decides whether a card takes a call, and where it runs. Operators that PyTorch defines by others,
+such as `matmul` and attention, are judged by those, although torch_npu has kernels of its own for some.
 """
 
 import contextlib
@@ -15,35 +16,34 @@ import threading
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.cann import recording
+from tests.cann import operators, recording
+from tests.cann.kernels import copy
 
 COPIES = {"copy_", "_to_copy", "clone", "_local_scalar_dense"}
 ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty_strided"}
 UNTOUCHED = {"set_", "resize_", "resize_as_", "is_set_to", "is_pinned", "_pin_memory", "_lazy_clone"}
 TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
-# The host has to wait for these, to learn the result or its size.
-SYNCHRONIZING = {"equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
-CPU_KEYS = [
-    "CPU",
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-]
+# PyTorch defines these by other operators. They need no derivative, so they can stay one call, as on a card.
+KEPT_WHOLE = {"isfinite", "one_hot"}
+COMPOSITE_KEYS = ["CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+CPU_KEYS = ["CPU", *COMPOSITE_KEYS, "CompositeExplicitAutogradNonFunctional"]
 NZ_FORMATS = {29, 50, 51, 52, 53, 54}
 
 _library = torch.library.Library("aten", "IMPL")
 _thread = threading.local()
+_native = set()  # the overloads that the wheel has kernels for
+_has = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def install():
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, full_name = qualified.partition("::")
-        if namespace == "aten":
-            _override(qualified, *full_name.partition(".")[::2])
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    _native.update(name for name in names if _has(name, "PrivateUse1"))
+    for qualified in names:
+        _override(qualified, *qualified.removeprefix("aten::").partition(".")[::2])
 
 
 def _override(qualified, name, overload):
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+    has = functools.partial(_has, qualified)
     runs_on_cpu = any(map(has, CPU_KEYS))  # torch_npu also registers names that aten does not define
     if name in UNTOUCHED or not runs_on_cpu or not (has("CPU") or has("PrivateUse1")):
         return
@@ -55,12 +55,41 @@ def _override(qualified, name, overload):
             native = torch.library.get_kernel(op, "PrivateUse1")
             wrapper = functools.partial(_copy, name) if name in COPIES else _allocate
             _library.impl(op, functools.partial(wrapper, native), "PrivateUse1", with_keyset=True)
-    elif has("CompositeImplicitAutograd") and not has("CPU"):
+    elif has("CompositeImplicitAutograd") and not has("CPU") and name not in KEPT_WHOLE:
         # torch_npu gives these a kernel and a derivative of its own. Restore PyTorch's decomposition.
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             _library.impl(op, functools.partial(_decompose, op), key)
     else:
         _library.impl(op, functools.partial(_compute, name, op), "PrivateUse1")
+        if name in KEPT_WHOLE:
+            _library.impl(op, torch.library.fallthrough_kernel, "AutogradPrivateUse1")
+
+
+@functools.cache
+def _operator(op):
+    return operators.Operator(op, _falls_back(op))
+
+
+def _falls_back(op):
+    """Whether torch_npu runs the overload on the host, for want of a kernel."""
+    qualified = op.name()
+    if qualified in _native or any(_has(qualified, key) for key in COMPOSITE_KEYS):
+        return False
+    if not _has(qualified, "CompositeExplicitAutogradNonFunctional"):
+        return True
+    # A structured operator calls its `out` form.
+    packet = getattr(torch.ops.aten, op._schema.name.removeprefix("aten::").removesuffix("_"))
+    forms = [getattr(packet, overload) for overload in packet.overloads()]
+    return not any(
+        form.name() in _native
+        and any(p.is_out for p in form._schema.arguments)
+        and _inputs(form) == _inputs(op)
+        for form in forms
+    )
+
+
+def _inputs(op):
+    return [(p.name, str(p.type)) for p in op._schema.arguments if not p.is_out]
 
 
 def _decompose(op, /, *args, **kwargs):
@@ -76,17 +105,22 @@ def _allocate(native, keys, /, *args, **kwargs):
 
 
 def _copy(name, native, keys, /, *args, **kwargs):
+    before = copy.aicpu_launches()
     with _nested() as outermost:
         result = native.call_boxed(keys, *args, **kwargs)
     if outermost and name == "_local_scalar_dense":
         _note("read", "item", args)
     elif outermost:
-        _note("aten" if result.is_npu else "read", name, (args, result))
+        unit = "aicpu" if copy.aicpu_launches() > before else "vector" if result.is_npu else None
+        _note("aten" if result.is_npu else "read", name, _tensors(args), [result], unit)
     return result
 
 
 def _compute(name, op, /, *args, **kwargs):
-    _check_placement(name, _tensors((args, kwargs)))
+    tensors = _tensors((args, kwargs))
+    _check_placement(name, tensors)
+    operator = _operator(op)
+    verdict = operator.judge(args, kwargs)
     originals = {}
 
     def to_host(tensor):
@@ -115,13 +149,12 @@ def _compute(name, op, /, *args, **kwargs):
             host_kwargs["device"] = torch.device("cpu")
         if host_kwargs.get("generator") is not None:
             host_kwargs["generator"] = _host_generator(host_kwargs["generator"])
-        result = op(*_wrap_numbers(name, op, host_args), **host_kwargs)
+        result = operator.run(verdict, host_args, host_kwargs, originals)
         result = tree_map_only(torch.Tensor, to_device, result)
     if outermost:
-        _note("aten", name, (args, kwargs, result))
-        masked = name == "index" and any(index.dtype == torch.bool for index in _tensors(args[1]))
-        if masked or name in SYNCHRONIZING:
-            _note("read", name, args)
+        _note("aten", name, tensors, _tensors(result), verdict.unit)
+        if verdict.reads:
+            _note("read", name, tensors)
     return result
 
 
@@ -152,18 +185,6 @@ def _host_generator(generator):
     return torch.Generator().manual_seed(hash((generator.initial_seed(), offset)))
 
 
-def _wrap_numbers(name, op, args):
-    """A scalar that C++ wrapped as a tensor reaches Python as a number, and few operators take it back."""
-    if torch._C._should_allow_numbers_as_tensors(name):
-        return args
-    return [
-        torch.tensor(value, dtype=torch.result_type(_tensors(args)[0], value), device="cpu")
-        if isinstance(value, int | float) and isinstance(parameter.type, torch.TensorType)
-        else value
-        for value, parameter in zip(args, op._schema.arguments, strict=False)
-    ]
-
-
 @contextlib.contextmanager
 def _nested():
     """Yield whether the program made this call itself, and not another operator on its behalf."""
@@ -179,5 +200,8 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _note(kind, name, tree):
-    recording.note(recording.Call(kind, name, max((t.numel() for t in _tensors(tree)), default=0)))
+def _note(kind, name, inputs, results=(), unit=None):
+    tensors = [*inputs, *results]
+    numel = max((tensor.numel() for tensor in tensors), default=0)
+    dtypes = tuple(tensor.dtype for tensor in tensors)
+    recording.note(recording.Call(kind, name, numel, unit=unit, dtypes=dtypes))

@@ -16,6 +16,8 @@ class Call:
     name: str  # without prefix, version or overload: "GroupedMatmul", "clone", "item"
     numel: int  # of the largest tensor among arguments and results
     args: dict = dataclasses.field(default_factory=dict, repr=False)  # a kernel's descriptors and scalars
+    unit: str | None = "vector"  # matrix products included; "aicpu" if any part runs there; None for a wait
+    dtypes: tuple = ()  # of an aten operator's tensor arguments, then of its results
 
 
 class Calls(list):
@@ -32,6 +34,10 @@ class Calls(list):
     @property
     def reads(self):
         return Calls(call for call in self if call.kind == "read")
+
+    @property
+    def aicpu(self):
+        return Calls(call for call in self if call.unit == "aicpu")
 
     @property
     def names(self):
