@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_PARAMETER = 100000, OUT_OF_MEMORY = 207001 };
+enum { INVALID_PARAMETER = 100000, INVALID_FILE = 100003, OUT_OF_MEMORY = 207001 };
+enum { DRIVER_PACKAGE = 7 };
 
 typedef union { void *pointer; int64_t integer; double real; } slot;
 
@@ -24,7 +25,6 @@ void double_error(const char *text) { snprintf(message, sizeof message, "%s", te
 const char *aclGetRecentErrMsg(void) { return message; }
 const char *aclrtGetSocName(void) { return soc; }
 int aclsysGetVersionStr(char *package, char *out) { strcpy(out, version); return 0; }
-int aclsysGetCANNVersion(int package, char *out) { strcpy(out, version); return 0; }
 int aclrtGetDeviceCount(uint32_t *count) { *count = 1; return 0; }
 int aclrtGetDevice(int *device) { *device = 0; return 0; }
 int aclrtGetCurrentContext(void **context) { *context = soc; return 0; }
@@ -32,6 +32,11 @@ int aclrtGetMemInfo(int kind, size_t *unused, size_t *total) { *unused = *total 
 int aclrtGetDeviceInfo(uint32_t device, int attribute, int64_t *value) { *value = 32; return 0; }
 int aclGetDeviceCapability(uint32_t device, int attribute, int64_t *value) { *value = 32; return 0; }
 int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return 0; }
+
+/* The answer is a record that begins with the text. There is no driver, whose numbers are its own. */
+int aclsysGetCANNVersion(int package, char *out) {
+  return package == DRIVER_PACKAGE ? INVALID_FILE : aclsysGetVersionStr(NULL, out);
+}
 
 /* Streams and events */
 
