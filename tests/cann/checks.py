@@ -80,3 +80,11 @@ def _nz(name, given, c0):
         f"{name} must be a whole NZ tensor with C0 = {c0}, stored as {expected}; "
         f"got storage {given.storage} at offset {given.offset}",
     )
+
+
+def since(release, what):
+    """Refuse `what` under a CANN release older than `release`."""
+    require(
+        loader.release() >= release,
+        "{} needs CANN {}.{}, and this is {}.{}".format(what, *release, *loader.release()),
+    )

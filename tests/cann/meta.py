@@ -5,6 +5,8 @@ import functools
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tests.cann.kernels import format_cast_graph
+
 OPERATORS = [
     "npu_anti_mx_quant",
     "npu_dynamic_block_quant",
@@ -31,6 +33,7 @@ def install():
         op = getattr(torch.ops.npu, name).default
         kernel = functools.partial(_checked, op, torch.library.get_kernel(op, "PrivateUse1"))
         _library.impl(op, kernel, "PrivateUse1", with_keyset=True)
+    format_cast_graph.install(_library)
 
 
 def run(op, args, kwargs):
@@ -41,7 +44,7 @@ def run(op, args, kwargs):
 def _is_int4_per_group(op, args, kwargs):
     """A documented mode of which the meta function refuses every form."""
     is_int4 = op is torch.ops.npu.npu_quant_matmul.default and args[0].dtype == torch.int32
-    return is_int4 and kwargs.get("group_sizes") == [0, 0, 256]
+    return is_int4 and list(kwargs.get("group_sizes") or [])[2:] == [256]
 
 
 def _checked(op, native, keys, /, *args, **kwargs):

@@ -12,15 +12,20 @@ MARKER = 1 << 46
 
 
 def trans_quant_param(scale, offset, round_mode, out):
+    """ops-nn, quant/trans_quant_param_v2: aclnn_trans_quant_param_v2.cpp, CheckParams.
+
+    Neither that file nor trans_quant_param_v2_def.cpp has an input made contiguous, and the kernel ignores
+    strides.
+    """
     checks.one_of("round_mode", round_mode, [0, 1])
-    checks.tensor("scale", scale, ["FLOAT"], ranks=[1, 2])
-    require(scale.shape[:-1] in ((), (1,)), f"scale must have shape [N] or [1, N], got {scale.shape}")
+    checks.dense("scale", scale, ["FLOAT"], ranks=[1, 2])
+    if scale.shape[:-1] not in ((), (1,)):
+        checks.only_on_950(f"a scale of shape {scale.shape}")
+        checks.absent(offset=offset)
     words = scale.read().view(np.uint32).astype(np.int64)
-    if round_mode == 1:
-        words = words + 0xFFF + (words >> 13 & 1)
-    words = words & KEPT_BITS | MARKER
+    words = (_nearest(words) if round_mode == 1 else words) & KEPT_BITS | MARKER
     if offset:
-        checks.tensor("offset", offset, ["FLOAT"], ranks=[len(scale.shape)])
+        checks.dense("offset", offset, ["FLOAT"], ranks=[len(scale.shape)])
         require(
             offset.shape == scale.shape or (1,) in (offset.shape, scale.shape),
             f"offset and scale must agree in shape, got {offset.shape} and {scale.shape}",
@@ -28,6 +33,13 @@ def trans_quant_param(scale, offset, round_mode, out):
         words = words | (s9(offset.read()) & 0x1FF) << 37
     checks.dense("out", out, DTYPES, words.shape)
     out.write(words)
+
+
+def _nearest(words):
+    """Round half to even, flushing subnormals. trans_quant_param_v2.h, CalQuantPreScaleValue."""
+    exponent = words >> 23 & 0xFF
+    rounded = words + 0xFFF + (words >> 13 & 1)
+    return np.select([exponent == 0, exponent == 0xFF], [words & 1 << 31, words], rounded)
 
 
 def unpack(name, given):
