@@ -12,7 +12,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 import mxarray as mx
-from mxarray.cli import main, measures, steps
+from mxarray.cli import devices, main, measures, steps
 from mxarray.cli.layer import layer_around, skewed_routing, synthetic_weights
 
 NAME = "layers.0.experts.weight"
@@ -225,6 +225,9 @@ def test_unusable_tensor(refused, file, tensor, message):
         ("--tokens 0", "positive integer"),
         ("--repeats x", "positive integer"),
         ("--tokens 8 --tokens 9", "only once"),
+        ("--device abacus", "--device abacus cannot be used here"),
+        ("--device npu", "torch_npu is not installed"),
+        ("--device meta --model absent", "--device meta cannot be used here"),
         ("--colour", "unrecognized"),
     ],
 )
@@ -259,3 +262,26 @@ def test_timed_functions_take_turns_after_a_warm_up():
     calls = []
     seconds = measures.median_seconds({"a": lambda: calls.append("a"), "b": lambda: calls.append("b")}, 2)
     assert "".join(calls) == "ababab" and list(seconds) == ["a", "b"]
+
+
+def test_a_time_includes_the_wait_for_the_device(monkeypatch):
+    events, device = [], torch.device("meta")
+    monkeypatch.setattr(devices, "synchronize", events.append)
+    monkeypatch.setattr(measures.time, "perf_counter", lambda: events.append("clock") or 0)
+    measures.median_seconds({"a": lambda: events.append("a")}, 1, device)
+    assert events == ["a", device, "clock", "a", device, "clock"]
+
+
+def test_the_device_is_named_when_it_is_given(compare, file):
+    default, given = (
+        compare("--weights", file, "--tensor", NAME, *more) for more in ([], ["--device", "cpu"])
+    )
+    assert default.startswith("Weights:") and given.startswith("Device:      cpu (")
+    assert row(default) == row(given)
+
+
+def test_a_device_without_a_grouped_product_multiplies_expert_by_expert():
+    layer = layer_around(synthetic_weights(4, 33, 10), 37)
+    product, step = steps.accelerator_baseline(layer)
+    assert product == "per-expert torch.matmul"
+    assert all(40 < measures.snr(*pair) < 70 for pair in zip(steps.exact(layer)(), step(), strict=True))

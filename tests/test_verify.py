@@ -2,13 +2,19 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
+import torch
 
-from mxarray.cli import main, modes
+from mxarray.cli import machine, main, modes
+from mxarray.cli.diagnosis import causes
+from mxarray.cli.verification import SUITES
+from mxarray.cli.verification.check import Check
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.npu import Npu
 from mxarray.primitives.backends.npu.chips import FEATURES, Capabilities, chip_of
@@ -70,9 +76,146 @@ def test_a_gradient_that_is_rotated_back_and_slightly_off_is_caught(tmp_path, mo
         (["--json", "no/such/folder.json"], "does not exist"),
     ],
 )
-def test_mistakes_get_one_line(arguments, message, capsys):
+def test_mistakes_get_one_line(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert main(["verify", *arguments]) == 2
-    assert message in capsys.readouterr().err
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    """Replaces the suites by one of the given functions, and works in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(SUITES):
+        monkeypatch.setitem(SUITES, name, list)
+
+    def plant(*functions):
+        checks = [Check(f"check {i}", lambda *_, f=function: f()) for i, function in enumerate(functions)]
+        monkeypatch.setitem(SUITES, "product", lambda: checks)
+
+    return plant
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
+
+
+def test_failures_with_one_cause_are_printed_once(plant, tmp_path, capsys):
+    plant(*[lambda n=n: torch.ones(2, n) @ torch.ones(9, 2) for n in range(1, 6)], lambda: 1 / 0, list)
+    status, report = verify(tmp_path)
+    assert status == 1 and [check["status"] for check in report["checks"]] == ["failed"] * 6 + ["passed"]
+    product, division = report["causes"]
+    assert product["call"]["operator"] == "aten::mm" and division["call"] is None
+    assert product["call"]["arguments"]["mat2"] == {
+        "shape": [9, 2],
+        "strides": [2, 1],
+        "storage_offset": 0,
+        "dtype": "float32",
+        "device": "cpu",
+        "npu_format": None,
+    }
+    out = capsys.readouterr().out
+    assert out.count("cannot be multiplied") == 1 and f"torch {metadata.version('torch')}," in out
+    assert "FAILED 5 checks: check 0; check 1; check 2; and 2 more" in out
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "same"),
+    [
+        (
+            "[ERROR] 2026-01-05-11:03:55 (PID:161, RankID:-1)",
+            "[ERROR] 2026-01-06-09:00:01 (PID:7, RankID:0)",
+            True,
+        ),
+        ("shape [3, 128, 64] at 0x7f3a00", "shape [5,] at 0xdeadbeef", True),
+        ("first at (1, 2): nan, not -1.5e-07", "first at (0,): 3, not inf", True),
+        ("error code is 161002", "error code is 561103", False),
+        ("EZ1001: float16", "EZ1001: float32", False),
+        ("call aclnnMatmulV2 failed", "call aclnnMatmulV3 failed", False),
+    ],
+)
+def test_what_tells_messages_apart(a, b, same):
+    assert causes.same(causes.cause(a), causes.cause(b)) == same
+
+
+def test_errors_outside_the_checks_do_not_stop_the_run(plant, tmp_path, monkeypatch):
+    def broken():
+        yield Check("early", lambda *_: None)
+        raise OSError("no suite")
+
+    plant(list)
+    monkeypatch.setitem(SUITES, "quantize", broken)
+    monkeypatch.setattr(machine, "device_name", raising(RuntimeError("no name")))
+    monkeypatch.setattr(machine, "versions", raising(RuntimeError("no versions")))
+    status, report = verify(tmp_path)
+    assert status == 1 and [check["status"] for check in report["checks"]] == ["passed", "failed", "passed"]
+    assert "no name" in report["device_name"] and "no versions" in report["versions"]["error"]
+    assert report["causes"][0]["message"] == "OSError: no suite"
+
+
+def test_a_failure_that_does_not_come_again_stays_a_failure(plant, tmp_path):
+    divisors = [1, 0]
+    plant(lambda: 1 / divisors.pop())
+    status, report = verify(tmp_path)
+    assert status == 1 and "did not fail again" in report["causes"][0]["note"]
+
+
+def test_the_default_report_is_a_new_file_and_only_for_failures(plant, tmp_path, capsys):
+    earlier = tmp_path / "mxarray-verify.json"
+    earlier.write_text("mine")
+    plant(list)
+    assert main(["verify"]) == 0 and list(tmp_path.iterdir()) == [earlier]
+    plant(lambda: 1 / 0)
+    assert main(["verify"]) == 1 and earlier.read_text() == "mine"
+    path = tmp_path / "mxarray-verify-2.json"
+    assert str(path) in capsys.readouterr().out and not json.loads(path.read_text())["ok"]
+
+
+def test_ctrl_c_keeps_the_results_so_far(plant, tmp_path, capsys):
+    plant(list, raising(KeyboardInterrupt()), list)
+    status, report = verify(tmp_path)
+    assert (status, report["ok"], report["complete"], len(report["checks"])) == (130, False, False, 1)
+    assert "stopped early, after 1 checks, in 'check 1'" in capsys.readouterr().out
+
+
+def test_the_report_is_on_disk_while_a_check_runs(plant, tmp_path):
+    seen = []
+    plant(list, lambda: seen.append(json.loads((tmp_path / "report.json").read_text())))
+    verify(tmp_path)
+    assert len(seen[0]["checks"]) == 1 and seen[0]["running"]["result"]["name"] == "check 1"
+
+
+CRASHING = """
+import os, signal, sys, torch
+from mxarray.cli import main
+from mxarray.cli.verification import SUITES
+from mxarray.cli.verification.check import Check
+
+library = torch.library.Library("planted", "DEF")
+library.define("crash(Tensor x, int level=3) -> Tensor")
+library.impl("crash", lambda *_: os.kill(os.getpid(), signal.SIGKILL), "CPU")
+fine, fatal = lambda *_: None, lambda *_: torch.ops.planted.crash(torch.ones(5))
+SUITES.clear()
+SUITES["all"] = lambda: [Check("before", fine), Check("fatal", fatal), Check("after", fine)]
+sys.exit(main())
+"""
+
+
+def test_the_run_goes_on_after_a_crash_and_names_the_operator(tmp_path):
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run([sys.executable, "-c", CRASHING, "verify"], cwd=tmp_path, env=env)
+    report = json.loads((tmp_path / "mxarray-verify.json").read_text())
+    assert result.returncode == 1 and [c["status"] for c in report["checks"]] == [
+        "passed",
+        "failed",
+        "passed",
+    ]
+    (cause,) = report["causes"]
+    assert signal.strsignal(signal.SIGKILL) in cause["message"]
+    assert (cause["call"]["operator"], cause["call"]["arguments"]["level"]) == ("planted::crash", 3)
 
 
 def test_doctor_lists_versions_and_modes(capsys):

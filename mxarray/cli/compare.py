@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import mxarray as mx
-from mxarray.cli import measures, model, model_report, steps
+from mxarray.cli import devices, measures, model, model_report, steps
 from mxarray.cli.arguments import CommandError, Once, output_file, positive_int, write_json
 from mxarray.cli.checkpoint import read_tensor
 from mxarray.cli.layer import Layer, checkpoint_weights, layer_around, synthetic_weights
@@ -22,6 +22,7 @@ _HEADER = ("recipe", "y SNR", "dx SNR", "dw SNR", "saved bytes", "of bf16", "ste
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    devices.add_argument(parser)
     parser.add_argument(
         "--weights",
         action=Once,
@@ -85,12 +86,24 @@ def run(options: argparse.Namespace) -> None:
                 f"--{option} {'needs' if options.model is None else 'cannot go with'} --model."
             )
     names = list(dict.fromkeys(options.recipe or mx.recipes.__all__))
-    _run_layer(options, names) if options.model is None else _run_model(options, names)
+    device = devices.opened(options.device)
+    try:
+        (_run_layer if options.model is None else _run_model)(options, names, device)
+    except torch.OutOfMemoryError as error:
+        raise CommandError(
+            f"compare ran out of memory on {device}. Use fewer --tokens or smaller weights. {error}"
+        ) from error
 
 
-def _run_model(options: argparse.Namespace, names: list[str]) -> None:
+def _name_device(options: argparse.Namespace, device: torch.device, width: int) -> None:
+    if options.device is not None:
+        print(f"{'Device:':{width}} {device} ({devices.name_of(device)})")
+
+
+def _run_model(options: argparse.Namespace, names: list[str], device: torch.device) -> None:
     figure = None if options.plot is None else model_report.new_figure(options.plot)
-    report = model.measure(options, names)
+    report = model.measure(options, names, device)
+    _name_device(options, device, 0)
     print(model_report.text(report))
     if options.json is not None:
         write_json(options.json, model_report.as_json(report))
@@ -98,27 +111,36 @@ def _run_model(options: argparse.Namespace, names: list[str]) -> None:
         model_report.plot(report, figure, options.plot)
 
 
-def _run_layer(options: argparse.Namespace, names: list[str]) -> None:
+def _run_layer(options: argparse.Namespace, names: list[str], device: torch.device) -> None:
     origin, layer = _layer(options)
+    _name_device(options, device, 12)
     print(_description(origin, layer), end="\n\n", flush=True)
-    quantized = {name: steps.quantized(layer, getattr(mx.recipes, name)) for name in names}
+    there = layer.to(device)
+    quantized = {name: steps.quantized(there, getattr(mx.recipes, name)) for name in names}
     cells = _accuracy_and_memory(layer, quantized)
 
-    plain = {f"unquantized {dtype}": step for dtype, step in measures.baselines(layer).items()}
+    if device.type == "cpu":
+        product, by_dtype = steps.GROUPED_MM, measures.baselines(layer)
+        place, against = f"{torch.get_num_threads()} CPU threads", f"the faster {product}"
+    else:
+        product, step = steps.accelerator_baseline(there)
+        by_dtype, place, against = {"bfloat16": step}, str(device), f"the {product}"
+    plain = {f"unquantized {dtype}": step for dtype, step in by_dtype.items()}
     repeats = options.repeats or _REPEATS
-    seconds = measures.median_seconds(plain | quantized, repeats)
+    seconds = measures.median_seconds(plain | quantized, repeats, device)
     baseline = min(seconds[name] for name in plain)
     rows = [
         [name, *cells[name], _milliseconds(seconds[name]), f"{seconds[name] / baseline:.2f}x"]
         for name in quantized
     ]
     print(table(_HEADER, rows), end="\n\n")
-    print("SNR: output, input gradient and weight gradient against unquantized float32.")
+    elsewhere = "" if device.type == "cpu" else " on the CPU"
+    print(f"SNR: output, input gradient and weight gradient against unquantized float32{elsewhere}.")
     print(f"Saved: held for backward, and as a share of x and w in bfloat16 ({_input_bytes(layer):,} bytes).")
-    print(f"Step: forward and backward, median of {repeats} on {torch.get_num_threads()} CPU threads,")
-    print("  against the faster torch._grouped_mm step:", end=" ")
+    print(f"Step: forward and backward, median of {repeats} on {place},")
+    print(f"  against {against} step:", end=" ")
     print(", ".join(f"{name} {_milliseconds(seconds[name])}" for name in plain), end=".\n")
-    if steps.needs_padding(layer):
+    if product == steps.GROUPED_MM and steps.needs_padding(layer):
         print("  torch._grouped_mm refuses this K or N, so its operands were zero-padded to multiples of 8.")
 
 

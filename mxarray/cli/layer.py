@@ -17,6 +17,11 @@ class Layer(NamedTuple):
     dy: torch.Tensor
     groups: mx.Groups
 
+    def to(self, device: torch.device) -> "Layer":
+        """The weights keep their memory order, which an upload of a transposed view need not."""
+        w = self.w.to(device) if self.w.is_contiguous() else self.w.mT.to(device).mT
+        return Layer(self.x.to(device), w, self.dy.to(device), self.groups.to(device))
+
 
 def skewed_routing(experts: int, tokens: int) -> mx.Groups:
     """The expert of rank `r` draws tokens in proportion to `1 / r`, and the last quarter draws none."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 import attrs
 import torch
 
+from mxarray.cli import devices
 from mxarray.cli.layer import Layer, layer_around, synthetic_weights
 from mxarray.cli.steps import Results, Step, unquantized
 
@@ -17,7 +18,8 @@ _HOPELESS = 5
 
 
 def snr(exact: torch.Tensor, approximate: torch.Tensor) -> float:
-    """The signal-to-noise ratio in decibels."""
+    """The signal-to-noise ratio in decibels. It is computed on the CPU, since some devices lack float64."""
+    exact, approximate = exact.cpu(), approximate.cpu()
     signal, noise = (
         torch.linalg.vector_norm(part, dtype=torch.float64) for part in (exact, approximate - exact)
     )
@@ -54,17 +56,21 @@ def baselines(layer: Layer) -> dict[str, Step]:
     return {name: step for name, step in unquantized(layer).items() if seconds[name] <= limit}
 
 
-def median_seconds(work: Mapping[K, Callable[[], object]], repeats: int) -> dict[K, float]:
-    """The median time of each function, after one untimed call.
+def median_seconds(
+    work: Mapping[K, Callable[[], object]], repeats: int, device: torch.device = devices.CPU
+) -> dict[K, float]:
+    """The median time of each function, after one untimed call. It includes the wait for `device`.
 
     The functions take turns, so that a change in the machine's load or clock reaches them all.
     """
     for function in work.values():
         function()
+    devices.synchronize(device)
     times: dict[K, list[float]] = {name: [] for name in work}
     for _ in range(repeats):
         for name, function in work.items():
             start = time.perf_counter()
             function()
+            devices.synchronize(device)
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(samples) for name, samples in times.items()}

@@ -1,6 +1,7 @@
 """A language model's loss and divergence under each recipe, for `mxarray compare --model`."""
 
 import argparse
+import functools
 import glob
 import time
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 import mxarray as mx
-from mxarray.cli import measures
+from mxarray.cli import devices, measures
 from mxarray.cli.arguments import CommandError
+from mxarray.core.torch_internals import tree_map
 from mxarray.nn import conversion, experts
 
 _WINDOW = 512
+_AS_LOADED = "transformers"
 
 
 class Result(NamedTuple):
@@ -35,6 +38,18 @@ class Report(NamedTuple):
     dtype: str
     results: list[Result]
     """The unquantized model comes first."""
+    device: str
+    device_name: str
+    baseline: str
+    """What ran the unquantized model on the device."""
+    exact_dtype: str
+    """That of the unquantized model on the CPU, which the divergences and SNRs are measured against."""
+
+
+class _LayerCall(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    out: torch.Tensor
 
 
 def _text(path: Path | None) -> str:
@@ -97,11 +112,18 @@ def _layers(model: Any, include: list[str] | None) -> list[str]:
     return names
 
 
-def _logits(model: Any, windows: list[torch.Tensor], progress: Any) -> Iterator[tuple[torch.Tensor, float]]:
+def _logits(
+    model: Any, windows: list[torch.Tensor], device: torch.device, progress: Any
+) -> Iterator[tuple[torch.Tensor, float]]:
+    """Each window's logits on the CPU, and the time of its forward pass without the copies."""
     for window in windows:
+        ids = window.to(device)
+        devices.synchronize(device)
         start = time.perf_counter()
-        logits = model(window, use_cache=False).logits[0, :-1]
-        yield logits, time.perf_counter() - start
+        logits = model(ids, use_cache=False).logits[0, :-1]
+        devices.synchronize(device)
+        seconds = time.perf_counter() - start
+        yield logits.cpu(), seconds
         progress.update()
 
 
@@ -118,10 +140,50 @@ def _scores(
     return loss / count, kl / count, total_seconds
 
 
+def _layer_calls(model: torch.nn.Module, names: list[str], window: torch.Tensor) -> dict[str, _LayerCall]:
+    seen: dict[str, _LayerCall] = {}
+
+    def keep(
+        name: str, _: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], out: torch.Tensor
+    ) -> None:
+        seen.setdefault(name, _LayerCall(args, kwargs, out.clone()))
+
+    hooks = [
+        model.get_submodule(name).register_forward_hook(functools.partial(keep, name), with_kwargs=True)
+        for name in names
+    ]
+    model(window, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+def _layer_snr(layer: torch.nn.Module, call: _LayerCall, device: torch.device, dtype: torch.dtype) -> float:
+    def moved(value: object) -> object:
+        if not isinstance(value, torch.Tensor) or device.type == "cpu":
+            return value
+        return (value.to(dtype) if value.is_floating_point() else value).to(device)
+
+    args, kwargs = tree_map(moved, (call.args, call.kwargs))
+    return measures.snr(call.out.float(), layer(*args, **kwargs).cpu().float())
+
+
+def _placed(model: torch.nn.Module, device: torch.device) -> tuple[torch.nn.Module, str]:
+    """The unquantized model on an accelerator, and what runs it."""
+    model = model.to(device)
+    routed = [glob.escape(name) for name, module in model.named_modules() if experts.is_experts(module)]
+    if device.type != "npu" or not routed:
+        return model, _AS_LOADED
+    # transformers would call torch._grouped_mm, which an Ascend does not have.
+    plain = mx.Dot(None, None)
+    return mx.nn.convert(model, mx.Recipe(plain, plain, plain), routed), "transformers with mx.grouped_matmul"
+
+
 @torch.no_grad()
-def measure(options: argparse.Namespace, recipes: list[str]) -> Report:
-    text, dtype = _text(options.text), options.dtype or "bfloat16"
-    tokenizer, model = _load(options.model, getattr(torch, dtype))
+def measure(options: argparse.Namespace, recipes: list[str], device: torch.device) -> Report:
+    text, dtype_name, on_cpu = _text(options.text), options.dtype or "bfloat16", device.type == "cpu"
+    dtype, exact_name = getattr(torch, dtype_name), dtype_name if on_cpu else "float32"
+    tokenizer, model = _load(options.model, getattr(torch, exact_name))
     from tqdm import tqdm
 
     longest = min(_WINDOW, getattr(model.config, "max_position_embeddings", None) or _WINDOW)
@@ -129,24 +191,20 @@ def measure(options: argparse.Namespace, recipes: list[str]) -> Report:
         _windows(tokenizer, text, options.tokens or _WINDOW, longest),
         _layers(model, options.include),
     )
-    seen: dict[str, Any] = {}
-
-    def keep(name: str) -> Any:
-        return lambda _, args, kwargs, out: seen.setdefault(name, (args, kwargs, out.clone())) and None
-
     torch.manual_seed(0)
-    with tqdm(
-        total=(len(recipes) + 1) * len(windows), desc="unquantized", unit="window", leave=False
-    ) as progress:
-        hooks = [
-            model.get_submodule(name).register_forward_hook(keep(name), with_kwargs=True) for name in names
-        ]
+    passes = len(recipes) + (1 if on_cpu else 2)
+    with tqdm(total=passes * len(windows), desc="unquantized", unit="window", leave=False) as progress:
         # This pass and each recipe's pass for the SNRs also take the costs of first use out of the times.
-        model(windows[0], use_cache=False)
-        for hook in hooks:
-            hook.remove()
-        outputs = list(_logits(model, windows, progress))
-        exact = [logits for logits, _ in outputs]
+        seen = _layer_calls(model, names, windows[0])
+        outputs = list(_logits(model, windows, devices.CPU, progress))
+        exact, baseline = [logits for logits, _ in outputs], _AS_LOADED
+        if not on_cpu:
+            if dtype_name != exact_name:  # a cast would also round the buffers that loading keeps in float32
+                del model
+                model = _load(options.model, dtype)[1]
+            model, baseline = _placed(model, device)
+            model(windows[0].to(device), use_cache=False)
+            outputs = list(_logits(model, windows, device, progress))
         results = [Result("unquantized", *_scores(outputs, exact, windows), {})]
         for recipe in recipes:
             progress.set_description(recipe)
@@ -154,12 +212,20 @@ def measure(options: argparse.Namespace, recipes: list[str]) -> Report:
                 model, getattr(mx.recipes, recipe), [glob.escape(name) for name in names], frozen=True
             )
             layers = {
-                name: measures.snr(out.float(), converted.get_submodule(name)(*args, **kwargs).float())
-                for name, (args, kwargs, out) in seen.items()
+                name: _layer_snr(converted.get_submodule(name), call, device, dtype)
+                for name, call in seen.items()
             }
-            results.append(
-                Result(recipe, *_scores(_logits(converted, windows, progress), exact, windows), layers)
-            )
+            scores = _scores(_logits(converted, windows, device, progress), exact, windows)
+            results.append(Result(recipe, *scores, layers))
             del converted
-    origin = "Python's pydoc topics" if options.text is None else str(options.text)
-    return Report(options.model, origin, sum(window.shape[1] for window in windows), dtype, results)
+    return Report(
+        model=options.model,
+        text="Python's pydoc topics" if options.text is None else str(options.text),
+        tokens=sum(window.shape[1] for window in windows),
+        dtype=dtype_name,
+        results=results,
+        device=str(device),
+        device_name=devices.name_of(device),
+        baseline=baseline,
+        exact_dtype=exact_name,
+    )

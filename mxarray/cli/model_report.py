@@ -22,11 +22,16 @@ def text(report: Report) -> str:
         [r.recipe, f"{r.loss:.4f}", f"{r.kl:.4f}", f"{r.seconds:.2f} s", f"{r.seconds / plain.seconds:.2f}x"]
         for r in report.results
     ]
+    notes = [
+        f"\nKL and SNR are against the unquantized {report.exact_dtype} model on the CPU.",
+        f"Times are against the unquantized {report.dtype} model on {report.device}: {report.baseline}.",
+    ]
     return "\n".join(
         [
             f"Model: {report.model}, {report.dtype}; {len(others[0].layers)} layers converted and frozen",
             f"Text:  {report.tokens} tokens of {report.text}\n",
             table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
+            *([] if report.device.startswith("cpu") else notes),
             "\nLoss and KL are in nats for each token. The worst layers, by SNR on their unquantized inputs:",
             *(f"{result.recipe}: {_worst(result)}" for result in others),
         ]

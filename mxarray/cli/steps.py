@@ -12,6 +12,7 @@ from mxarray.cli.layer import Layer
 Results = tuple[torch.Tensor, ...]
 """The output, the input gradient and the weight gradient."""
 
+GROUPED_MM = "torch._grouped_mm"
 _ALIGNMENT = 8  # torch._grouped_mm wants rows of a multiple of 16 bytes
 
 
@@ -35,13 +36,31 @@ def quantized(layer: Layer, recipe: mx.Recipe) -> Step:
     return Step(forward, layer.x, layer.w, layer.dy)
 
 
-def exact(layer: Layer) -> Step:
-    """Plain float32 products, one for each expert."""
+def per_expert(layer: Layer, dtype: torch.dtype) -> Step:
+    """Plain products, one for each expert."""
+    counts = layer.groups.counts.tolist()
 
     def forward(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        return torch.cat([a @ b for a, b in zip(x.split(layer.groups.counts.tolist()), w, strict=True)])
+        return torch.cat([a @ b for a, b in zip(x.split(counts), w, strict=True)])
 
-    return Step(forward, layer.x.float(), layer.w.float(), layer.dy.float())
+    return Step(forward, layer.x.to(dtype), layer.w.to(dtype), layer.dy.to(dtype))
+
+
+def exact(layer: Layer) -> Step:
+    return per_expert(layer, torch.float32)
+
+
+def accelerator_baseline(layer: Layer) -> tuple[str, Step]:
+    """The unquantized bfloat16 step for the layer's device, and the name of its product."""
+    device = layer.x.device
+    if device.type == "npu":
+        return "mx.grouped_matmul", Step(
+            functools.partial(mx.grouped_matmul, groups=layer.groups), *layer[:3]
+        )
+    # On other cards, torch._grouped_mm reads the sizes on the host and loops, or is missing.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10):
+        return GROUPED_MM, unquantized(layer)["bfloat16"]
+    return "per-expert torch.matmul", per_expert(layer, torch.bfloat16)
 
 
 def needs_padding(layer: Layer) -> bool:

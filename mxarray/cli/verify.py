@@ -1,38 +1,44 @@
 """Check each primitive and mode on a device against the reference backend on the CPU."""
 
 import argparse
-import collections
+import faulthandler
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 
-import mxarray as mx
-from mxarray.cli import machine
+from mxarray.cli import devices, machine
 from mxarray.cli.arguments import CommandError, Once, output_file, write_json
-from mxarray.cli.table import table
+from mxarray.cli.diagnosis import report as reports
+from mxarray.cli.diagnosis import runner, summary, supervisor
+from mxarray.cli.diagnosis.journal import Journal, reserve_default
 from mxarray.cli.verification import SUITES
-from mxarray.cli.verification.check import Check, Departure
 from mxarray.primitives.backends import selection
 
-_STATUSES = ("passed", "departs", "failed")
+FALLBACK = "reference"
+"""The backend that runs a call on a device that has no kernel for it."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", action=Once, help="cpu, npu, npu:1, cuda, ... (default: cpu)")
+    devices.add_argument(parser)
     parser.add_argument(
-        "--json", action=Once, type=output_file, metavar="FILE", help="write every result here"
+        "--json",
+        action=Once,
+        type=output_file,
+        metavar="FILE",
+        help="write the report here (default: a new mxarray-verify.json, kept only if something fails)",
     )
     parser.add_argument(
         "--only", action=Once, metavar="TEXT", help="run the checks whose name holds this text"
     )
+    parser.add_argument("--worker", action=Once, nargs=2, type=Path, help=argparse.SUPPRESS)
 
 
-def _device(name: str) -> torch.device:
-    if name.startswith("npu") and (problem := machine.npu_problem()):
-        raise CommandError(problem)
-    try:
-        device = torch.zeros(1).to(name).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise CommandError(f"--device {name} cannot be used here: {error}") from error
+def _device(name: str | None) -> torch.device:
+    device = devices.opened(name)
     # Otherwise every check would fall back, and compare the reference with itself.
     if device.type == "cuda" and (problem := machine.cuda_problem(device)):
         raise CommandError(f"--device {name} cannot be checked: {problem}")
@@ -41,50 +47,62 @@ def _device(name: str) -> torch.device:
 
 def _backend(device: torch.device) -> str:
     """The backend to force, which for `cuda` is the only way to reach its kernels."""
-    return device.type if device.type in selection.NAMES else "reference"
+    return device.type if device.type in selection.NAMES else FALLBACK
 
 
-def _result(check: Check, device: torch.device) -> dict[str, str]:
-    """A call without a kernel is checked as users would get it: on `reference`, on the device."""
-    result = {"name": check.name, "backend": _backend(device)}
-    torch.manual_seed(0)
+def _check(options: argparse.Namespace, journal: Journal) -> None:
+    """Run the checks that the journal does not have yet."""
+    device = _device(options.device)
+    checks = list(runner.collect(SUITES, options.only or ""))
+    if not checks:
+        raise CommandError(f"no check has {options.only!r} in its name. Try one of {', '.join(SUITES)}.")
+    report = journal.load()
+    if report is None:
+        report = reports.new(device)
+        print(summary.heading(report), end="\n\n", flush=True)
+    target = runner.Target(device, _backend(device), FALLBACK)
     try:
-        try:
-            check.run(device, mx.backend(result["backend"]))
-        except mx.CapabilityError as refusal:
-            result |= {"backend": "reference", "fallback": str(refusal).partition(". Remove")[0]}
-            check.run(device, mx.backend("reference"))
-    except Departure as departure:
-        return result | {"status": "departs", "detail": str(departure)}
-    except Exception as error:  # a vendor's kernel may raise anything
-        return result | {"status": "failed", "detail": f"{type(error).__name__}: {error}"}
-    return result | {"status": "passed"}
+        runner.run(checks, target, report, journal, can_restart=options.worker is not None)
+    finally:
+        journal.save(report)
+
+
+def _work(options: argparse.Namespace) -> NoReturn:
+    faulthandler.enable()
+    status = 0
+    try:
+        _check(options, Journal(*options.worker))
+    except KeyboardInterrupt:
+        status = supervisor.INTERRUPTED
+    sys.stdout.flush()
+    os._exit(status)  # the vendor's exit handlers can wait forever for a device that has stopped answering
 
 
 def run(options: argparse.Namespace) -> int:
-    device = _device(options.device or "cpu")
-    suites = {name: [c for c in suite() if (options.only or "") in c.name] for name, suite in SUITES.items()}
-    if not any(suites.values()):
-        raise CommandError(f"no check has {options.only!r} in its name. Try one of {', '.join(SUITES)}.")
-    print(f"{device}: {machine.device_name(device)}\n", flush=True)
-    results, rows = [], []
-    for name, checks in suites.items():
-        found = [_result(check, device) for check in checks]
-        counts = collections.Counter(result[key] for result in found for key in ("status", "backend"))
-        rows.append([name, *(str(counts[key]) for key in (*_STATUSES, "reference"))])
-        results += found
-    print(table(["checks", *_STATUSES, "ran on reference"], rows))
-    for name, count in collections.Counter(r["detail"] for r in results if r["status"] == "departs").items():
-        print(f"Known departure, {name}: {count} checks")
-    for result in results:
-        if result["status"] == "failed":
-            print(f"FAILED {result['name']}: {result['detail']}")
-    failed = any(result["status"] == "failed" for result in results)
-    if options.json is not None:
-        about = {
-            "device": str(device),
-            "device_name": machine.device_name(device),
-            "versions": machine.versions(),
-        }
-        write_json(options.json, {**about, "ok": not failed, "checks": results})
-    return int(failed)
+    if options.worker is not None:
+        _work(options)
+    with tempfile.TemporaryDirectory(prefix="mxarray-verify-") as folder:
+        journal, status = Journal(Path(folder), options.json or reserve_default()), 0
+        try:
+            if command := supervisor.own_command():
+                status = supervisor.supervise(command, journal)
+            else:
+                _check(options, journal)
+        except KeyboardInterrupt:
+            status = supervisor.INTERRUPTED
+        finally:
+            report = journal.load()
+            if options.json is None and (report is None or report["ok"]):
+                journal.destination.unlink(missing_ok=True)
+    if report is None:
+        if status < 0:
+            raise CommandError(
+                f"--device {options.device or 'cpu'} cannot be used here: {supervisor.ending(status)}."
+            )
+        return status
+    print(summary.text(report, list(SUITES), FALLBACK), flush=True)
+    if options.json is not None or not report["ok"]:
+        write_json(journal.destination, report)
+    if not report["ok"]:
+        print(f"\nThe report is in {journal.destination}")
+    return supervisor.INTERRUPTED if status == supervisor.INTERRUPTED else int(not report["ok"])

@@ -1,10 +1,11 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C import _functorch
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
@@ -86,3 +87,28 @@ def with_specialized_context(node: Any) -> Any:
     rules = _pytree.SUPPORTED_NODES[type(node)]
     children, context = rules.flatten_fn(node)
     return rules.unflatten_fn(children, specialized(context))
+
+
+Operator = torch._ops.OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def named_arguments(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """Every argument of a call by its name in the schema, with the defaults that the dispatcher left out."""
+    return {
+        parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for i, parameter in enumerate(operator._schema.arguments)
+    }
+
+
+def call_composite(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Run an operator's CompositeExplicitAutograd kernel. A dispatch mode sees only the calls inside it."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def running_autograd_node() -> str | None:
+    """The name of the node whose backward pass this thread is in."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())

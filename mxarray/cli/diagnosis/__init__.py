@@ -1,0 +1,1 @@
+"""How `mxarray verify` survives a failure, finds the operator behind it and reports it."""

@@ -1,0 +1,189 @@
+"""`mxarray compare --device npu`, and `mxarray verify` with faults planted in the double."""
+
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from mxarray.cli import devices, main
+from mxarray.cli.layer import layer_around, synthetic_weights
+from mxarray.cli.verification import SUITES
+from mxarray.cli.verification.check import Check
+from tests.cann.checks import Refusal
+from tests.cann.signatures import ENTRY_POINTS
+from tests.test_cli import row
+from tests.test_compare_model import folder  # noqa: F401
+
+on_950 = pytest.mark.chip("950")
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def run(only):
+        status = main(["verify", "--device", "npu", "--only", only, "--json", str(tmp_path / "report.json")])
+        return status, json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Runs `fault()` after each kernel whose name starts with `prefix`."""
+
+    def plant(prefix, fault):
+        for name, entry in list(ENTRY_POINTS.items()):
+            if name.startswith(prefix):
+
+                def kernel(entry=entry, **arguments):
+                    entry.kernel(**arguments)
+                    fault()
+
+                monkeypatch.setitem(ENTRY_POINTS, name, entry._replace(kernel=kernel))
+
+    return plant
+
+
+def refuse():
+    raise Refusal(f"planted fault at {id(threading.current_thread()):#x}")
+
+
+@on_950
+def test_a_fault_in_a_forward_pass_is_one_cause_with_descriptors(verify, plant, capsys):
+    plant("QuantMatmul", refuse)
+    status, report = verify("product MXFP8: dense, NZ")
+    (cause,) = report["causes"]
+    assert status == 1 and len(cause["checks"]) == 2 and "Ascend950" in report["device_name"]
+    assert "error code is 161002" in cause["message"] and "planted fault" in cause["message"]
+    call = cause["call"]
+    assert (call["operator"], call["backward_of"]) == ("npu::npu_quant_matmul", None)
+    assert cause["frame"].startswith("mxarray/primitives/backends/npu/")
+    x1, x2 = call["arguments"]["x1"], call["arguments"]["x2"]
+    assert (x1["shape"][0], x1["strides"][1], x1["device"], x1["npu_format"]) == (192, 1, "npu:0", "ND")
+    assert "NZ" in x2["npu_format"] and call["arguments"]["bias"] is None
+    assert capsys.readouterr().out.count("planted fault") == 1
+
+
+@on_950
+def test_a_fault_in_a_backward_pass_is_found_on_its_thread(verify, plant):
+    plant("GroupedMatmul", lambda: threading.current_thread() is threading.main_thread() or refuse())
+    status, report = verify("project mxfp8,")
+    assert status == 1 and [check["status"] for check in report["checks"]] == ["passed", "failed"]
+    call = report["causes"][0]["call"]
+    assert call["operator"] == "npu::npu_grouped_matmul" and call["backward_of"]
+    assert call["arguments"]["x"][0]["shape"] and call["arguments"]["split_item"] == 2
+    assert "backends/npu/" in call["stack"][0] and any("verification/" in frame for frame in call["stack"])
+
+
+def test_a_late_error_is_blamed_on_the_operator_that_launched_it(verify, plant, monkeypatch):
+    pending = []
+
+    def synchronize(_):
+        if pending:
+            pending.clear()
+            raise RuntimeError("the stream failed")
+
+    plant("GroupedMatmul", lambda: pending.append(True))
+    monkeypatch.setattr(torch.npu, "synchronize", synchronize)
+    _, report = verify("project int8,")
+    assert [check["status"] for check in report["checks"]] == ["passed", "failed"]
+    assert report["causes"][0]["call"]["operator"] == "npu::npu_grouped_matmul"
+
+
+@on_950
+def test_a_wrong_result_lists_the_vendors_operators(verify, monkeypatch):
+    product = torch.ops.npu.npu_quant_matmul
+    monkeypatch.setattr("torch_npu.npu_quant_matmul", lambda *args, **kwargs: product(*args, **kwargs) * 2)
+    _, report = verify("project mxfp8, dense")
+    (cause,) = report["causes"]
+    assert cause["call"] is None and "y differs" in cause["message"]
+    products = [call for call in cause["vendor_calls"] if call["operator"] == "npu::npu_quant_matmul"]
+    assert [bool(call["backward_of"]) for call in products] == [False, True, True]
+    assert all(call["operator"].startswith("npu::") and call["arguments"] for call in cause["vendor_calls"])
+
+
+def test_a_lost_device_is_noted_when_there_is_no_new_process(verify, monkeypatch):
+    monkeypatch.setitem(SUITES, "product", lambda: [Check("planted", lambda *_: 1 / 0)])
+    monkeypatch.setattr(devices, "answers", lambda _: False)
+    assert "no longer answers" in verify("planted")[1]["causes"][0]["note"]
+
+
+STICKY = """
+import sys, torch
+from mxarray.cli import main
+from mxarray.cli.verification import SUITES
+from mxarray.cli.verification.check import Check
+
+def stuck(*_):
+    raise RuntimeError("the stream failed")
+
+def spoil(x):
+    torch.npu.synchronize = stuck
+    return x.clone()
+
+library = torch.library.Library("planted", "DEF")
+library.define("spoil(Tensor x) -> Tensor")
+library.impl("spoil", spoil, "PrivateUse1")
+SUITES.clear()
+SUITES["all"] = lambda: [
+    Check("fatal", lambda device, _: torch.ops.planted.spoil(torch.ones(5, device=device) + 1) * 2),
+    Check("after", lambda device, _: torch.ones(5, device=device)),
+]
+sys.exit(main())
+"""
+
+
+@on_950
+def test_a_new_process_goes_on_when_a_fault_spoils_the_device(tmp_path):
+    program, path = f"from tests import cann; cann.load('950')\n{STICKY}", tmp_path / "report.json"
+    result = subprocess.run([sys.executable, "-c", program, "verify", "--device", "npu", "--json", path])
+    report = json.loads(path.read_text())
+    assert result.returncode == 1 and [check["status"] for check in report["checks"]] == ["failed", "passed"]
+    assert report["causes"][0]["call"]["operator"] == "planted::spoil"
+
+
+def test_compare_measures_a_layer_on_the_device(capsys, calls):
+    options = ["compare", "--tokens", "64", "--repeats", "1", "--recipe", "int8"]
+    assert main([*options, "--device", "npu"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("Device:      npu:0 (Ascend") and "against the mx.grouped_matmul step" in out
+    assert "GroupedMatmul" in calls.kernels.names and min(row(out, "int8")["snr"]) > 30
+
+
+def test_uploaded_weights_keep_their_memory_order():
+    layer = layer_around(synthetic_weights(2, 8, 16), 4)
+    assert layer.to(torch.device("npu")).w.stride() == layer.w.stride()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_compare_measures_a_model_against_float32_on_the_cpu(folder, tmp_path, capsys, calls, dtype):  # noqa: F811
+    def report(*more):
+        options = [
+            "--model",
+            str(folder),
+            "--tokens",
+            "24",
+            "--recipe",
+            "int8",
+            "--json",
+            str(tmp_path / "r"),
+        ]
+        assert main(["compare", *options, *more]) == 0
+        return json.loads((tmp_path / "r").read_text())
+
+    host, found = report("--dtype", "float32"), report("--device", "npu", "--dtype", dtype)
+    assert (found["device"], found["exact_dtype"]) == ("npu:0", "float32")
+    plain, int8 = found["results"]
+    assert plain["kl"] < 1e-3 and plain["loss"] == pytest.approx(host["results"][0]["loss"], rel=0.02)
+    assert int8["layers"] == pytest.approx(host["results"][1]["layers"], abs=3)
+    assert "_grouped_mm" not in calls.names and "with mx.grouped_matmul" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["npu:1", "npu:99"])
+def test_both_commands_refuse_a_missing_device_alike(name, capsys, tmp_path):
+    assert main(["compare", "--device", name]) == 2
+    assert main(["verify", "--device", name, "--json", str(tmp_path / "report.json")]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert all(line.startswith(f"mxarray: error: --device {name} cannot be used") for line in (first, second))
