@@ -18,11 +18,14 @@ test: .venv/.dev torch-npu
 	$(BIN)/pytest -n 2 --dist worksteal
 	$(MAKE) -j 2 --output-sync test-npu
 
-# The real torch_npu on a stand-in for CANN. A process can imitate only one chip.
-test-npu: test-npu-950 test-npu-A2
+# The real torch_npu on a stand-in for CANN. A process can imitate only one chip and release.
+test-npu: test-npu-950 test-npu-A2 test-old-cann-950 test-old-cann-A2
 
 test-npu-%: .venv/.dev torch-npu
 	$(BIN)/python -m tests.cann --chip $* -m pytest tests/npu
+
+test-old-cann-%: .venv/.dev torch-npu
+	$(BIN)/python -m tests.cann --chip $* --cann 9.0 -m pytest tests/npu -k "double or card_rules or cost or verify or doctor"
 
 torch-npu: $(if $(MXARRAY_TORCH_NPU),,.venv/torch_npu/.installed)
 

@@ -75,6 +75,7 @@ MODES = [
     _mode("weight only, MXFP4", None, mx.mxfp4),
     _mode("weight only, INT8 per channel", None, mx.per_axis(mx.int8)),
     _mode("weight only, INT4 in 128s", None, mx.per_block(mx.int4, 128)),
+    _mode("weight only, INT4 with zero points", None, mx.Quantizer(mx.per_axis(mx.int4), symmetric=False)),
     _mode("unquantized", None, None),
 ]
 

@@ -18,7 +18,7 @@ from mxarray.cli.diagnosis.journal import Journal, reserve_default
 from mxarray.cli.verification import SUITES
 from mxarray.primitives.backends import selection
 
-FALLBACK = "reference"
+FALLBACK = "emulated"
 """The backend that runs a call on a device that has no kernel for it."""
 
 

@@ -115,7 +115,7 @@ def scale_count(length: int, block: Span, groups: Groups | None) -> int:
 
 def trusted(ends: torch.Tensor, rows: int) -> Groups:
     """Groups around valid ends that only the library holds, so that what is derived from them can be kept."""
-    if not ends.is_inference():  # those have no version by which a write would show
+    if is_concrete(ends) and not ends.is_inference():  # those have no version to show a write
         kept(ends, rows, lambda: None)
     return wrap_ends(ends)
 
@@ -193,6 +193,12 @@ def places(length: int, groups: Groups | None, device: torch.device) -> tuple[to
 def first_slots(groups: Groups, rows: int, block: int) -> torch.Tensor:
     """The first scale row of each group, and of the rows past the last."""
     return edges(groups, rows) // block + torch.arange(len(groups) + 1, device=groups.device)
+
+
+@_once
+def groups_of_slots(groups: Groups, rows: int, block: int) -> Groups:
+    """The scale rows of each group, with the gap after them."""
+    return trusted(first_slots(groups, rows, block)[1:].clone(), scale_count(rows, block, groups))
 
 
 @_once

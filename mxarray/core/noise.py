@@ -17,10 +17,16 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B - 2**32)
 _WORD = 0xFFFFFFFF
 
 
+def _top(word: T, bits: int) -> T:
+    """The top `bits` of a 32-bit word, unsigned. An Ascend's vector cores cannot shift, but divide."""
+    unit = 1 << 32 - bits
+    return (word & -unit) // unit & (1 << bits) - 1
+
+
 def _mix(word: T) -> T:
     """The top bits of the result are the good ones."""
-    word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
-    return (word ^ word >> 15) * MULTIPLIERS[1] & _WORD
+    word = (word ^ _top(word, 16)) * MULTIPLIERS[0] & _WORD
+    return (word ^ _top(word, 17)) * MULTIPLIERS[1] & _WORD
 
 
 def seeds(first: T, second: T) -> tuple[T, T]:
@@ -31,12 +37,6 @@ def seeds(first: T, second: T) -> tuple[T, T]:
 
 def _int32(word: torch.Tensor) -> torch.Tensor:
     return (((word & _WORD) ^ 2**31) - 2**31).int()
-
-
-def _top(word: torch.Tensor, bits: int) -> torch.Tensor:
-    """The top `bits` of int32 words, unsigned. An Ascend's vector cores cannot shift, but divide."""
-    unit = 1 << 32 - bits
-    return (word & -unit) // unit & (1 << bits) - 1
 
 
 def draw(key: torch.Tensor, run: torch.Tensor, place: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,8 @@ import torch
 
 import mxarray as mx
 from mxarray.cli import main
-from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.npu import chips
+from tests import cann
 from tests.helpers import assert_equal, assert_same_bytes, varied
 from tests.transforms.helpers import close, jit, pull
 
@@ -26,46 +26,76 @@ def home(q):
     return mx.to_scale_layout(q.to("cpu"), "plain")
 
 
+@pytest.mark.cann((9, 2))
 def test_verify_passes(chip, tmp_path):
     """In its own process, since its HiFloat8 MLA checks change torch_npu for good."""
-    command = ["-m", "tests.cann", "--chip", chip, "-m", "mxarray", "verify", "--device", "npu"]
-    result = subprocess.run(
-        [sys.executable, *command, "--json", tmp_path / "report.json"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    checks = {check["name"]: check for check in json.loads((tmp_path / "report.json").read_text())["checks"]}
+    checks = verified(chip, "9.2", tmp_path)
     departures = {check["detail"] for check in checks.values() if check["status"] == "departs"}
-    assert departures == {"float32 scales", "cut scales", *["tiny blocks"] * (chip == "950")}
+    own = "tiny blocks" if chip == "950" else "float16 sums"
+    assert departures == {"float32 scales", "cut scales", "16-bit weights", own}
     native = [check["backend"] == "npu" for name, check in checks.items() if name.startswith("mla")]
     assert (len(native), sum(native)) == (16, 16 if chip == "950" else 7)
-    for name in (
-        "project mxfp8, grouped",
-        "project w4a8, dense",
-        "project w4a8_block128, grouped",
-        "project mxfp4, grouped",
-    ):
-        assert checks[name]["backend"] == ("npu" if chip == "950" else "reference")
+    for name in ("mxfp8, grouped", "w4a8, dense", "w4a8_block128, grouped", "mxfp4, grouped"):
+        assert checks[f"project {name}"]["backend"] == ("npu" if chip == "950" else "emulated")
 
 
-def test_doctor_names_the_chip_and_its_gaps(chip, capsys):
+@pytest.mark.cann((9, 0))
+def test_verify_passes_without_the_newer_kernels(chip, tmp_path):
+    checks = verified(chip, "9.0", tmp_path)
+    assert checks["quantize mxfp8 from float32"]["backend"] == "emulated"
+    assert checks["project mxfp8, grouped"]["backend"] == ("npu" if chip == "950" else "emulated")
+
+
+def verified(chip, release, folder):
+    command = [
+        "-m",
+        "tests.cann",
+        "--chip",
+        chip,
+        "--cann",
+        release,
+        "-m",
+        "mxarray",
+        "verify",
+        "--device",
+        "npu",
+    ]
+    result = subprocess.run(
+        [sys.executable, *command, "--json", folder / "report.json"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return {check["name"]: check for check in json.loads((folder / "report.json").read_text())["checks"]}
+
+
+def test_doctor_names_the_chip_its_cann_and_what_is_emulated(chip, capsys):
     assert main(["doctor"]) == 0
-    section = capsys.readouterr().out.partition("npu: Ascend")[2]
+    versions, _, section = capsys.readouterr().out.partition("npu: Ascend")
     (row,) = (line for line in section.splitlines() if line.startswith("MXFP8  "))
-    assert row.count("native") == (4 if chip == "950" else 0)
+    assert row.count("native" if chip == "950" else "emulated") == 4
+    assert "cann {}.{}.0".format(*cann.release()) in versions
+
+
+@pytest.mark.parametrize(
+    ("version", "release"),
+    [("9.2.0", (9, 2)), ("8.3.RC1", (8, 3)), ("9.1.0-beta.1", (9, 0)), ("10.0.1", (10, 0)), (None, (9, 0))],
+)
+def test_versions_of_cann(version, release):
+    assert chips.release_of(version) == release
 
 
 @pytest.mark.chip("A2")
-def test_a_chip_without_mx_warns_once_or_refuses(monkeypatch):
-    monkeypatch.setattr(selection, "_warned", set())
+def test_a_chip_without_mx_emulates_it_unless_its_kernels_are_demanded():
     x = varied(4, 32).npu()
-    with pytest.warns(mx.FallbackWarning, match="needs an Ascend 950, and this chip is A2"):
-        mx.quantize(x, mx.mxfp8)
     assert_same_bytes(home(mx.quantize(x, mx.mxfp8)), mx.quantize(x.cpu(), mx.mxfp8))
-    with mx.backend("npu"), pytest.raises(mx.CapabilityError, match="needs an Ascend 950"):
+    with (
+        mx.backend("npu"),
+        pytest.raises(mx.CapabilityError, match="needs an Ascend 950, and this chip is A2"),
+    ):
         mx.quantize(x, mx.mxfp8)
 
 
 @on_950
+@pytest.mark.cann((9, 2))
 @hypothesis.settings(max_examples=80)
 @hypothesis.given(
     st.sampled_from([FP8, mx.Quantizer(mx.mxfp8_e5m2), mx.Quantizer(mx.mxfp4, rounding="floor")]),
@@ -104,6 +134,7 @@ def test_an_older_torch_npu_quantizes_groups_with_the_plain_operator(monkeypatch
 
 
 @on_950
+@pytest.mark.cann((9, 2))
 def test_gaps_are_zeroed_on_conversion_and_export():
     x, groups = varied(256, 8).bfloat16(), mx.Groups.from_counts([64, 0, 100])
     q, expected = FP8(x.npu(), -2, groups), mx.to_scale_layout(FP8(x, -2, groups), "paired")

@@ -18,8 +18,6 @@ from tests.test_projection import (  # noqa: F401
     test_six_different_quantizers,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::mxarray.FallbackWarning")
-
 
 @pytest.fixture(autouse=True)
 def backend(monkeypatch, calls):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mxarray as mx
-from tests.helpers import assert_equal, decoded, varied
+from tests import cann
+from tests.helpers import assert_equal, assert_same_bytes, decoded, varied
 from tests.transforms.helpers import close
 
 on_950, on_a2 = pytest.mark.chip("950"), pytest.mark.chip("A2")
@@ -138,3 +139,48 @@ def test_nvfp4_is_decoded_to_bfloat16_for_the_grouped_matmul(calls):
         "BF16",
         "BF16",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        mx.Quantizer(AXIS),
+        mx.Quantizer(TENSOR, symmetric=False),
+        mx.Quantizer(mx.per_block(mx.int4, 32), symmetric=False),
+    ],
+    ids=["per channel", "per tensor", "blocks"],
+)
+def test_integer_weights_are_multiplied_without_decoding(quantizer, grouped, dtype, chip, calls):
+    x, w = torch.randn(40, 128).to(dtype), quantizer(torch.randn(*[2] * grouped, 128, 256) * 1e-3, -2)
+    arguments, product = (
+        ([mx.Groups.from_counts([30, 7])], mx.grouped_matmul) if grouped else ([None], mx.matmul)
+    )
+    found, exact = on_device(x, w, *arguments, product=product), product(x, w, *arguments, torch.float32)
+    assert (found - exact).norm() < torch.finfo(dtype).eps * exact.norm()
+    decodes = "index_select" in [call.name for call in calls.aten if call.numel >= 128 * 256]
+    assert decodes == (grouped and quantizer.format.run > 0 and (chip, cann.release()) == ("950", (9, 0)))
+
+
+@on_950
+@pytest.mark.cann((9, 2))
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp4, mx.Format(mx.e1m2, 64)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_mx_decoder_keeps_nan_and_saturates(format, dtype, calls):
+    x = varied(3, 5, 70)
+    x[0, 0, 0], x[1, 1, 1], x[2] = torch.nan, 3.4e38, x[2] * 2.0**-130
+    q = mx.quantize(x, format, scale_rule="round_up")
+    assert_equal(mx.dequantize(q.to("npu"), dtype).cpu(), mx.dequantize(q, dtype))
+    assert calls.kernels.names == ["AntiMxQuant"]
+
+
+@on_950
+@pytest.mark.cann((9, 2))
+def test_tiles_that_restart_at_each_group_have_a_kernel(calls):
+    x, groups = varied(400, 200).bfloat16(), mx.Groups.from_counts([130, 0, 200])
+    found, wanted = (
+        mx.quantize(t, mx.per_block(mx.e4m3, (128, 128)), -2, groups=groups) for t in (x.npu(), x)
+    )
+    assert calls.kernels.names == ["GroupedDynamicBlockQuant"]
+    assert_same_bytes(found.to("cpu"), wanted)

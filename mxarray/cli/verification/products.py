@@ -51,14 +51,17 @@ def _exact(a: torch.Tensor, b: torch.Tensor, groups: mx.Groups | None) -> torch.
     return torch.cat([*parts, a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])])
 
 
-def _expect_product(found: torch.Tensor, product: modes.Product, bias: torch.Tensor | None) -> None:
+def _expect_product(
+    found: torch.Tensor, product: modes.Product, bias: torch.Tensor | None, precision: float = 0
+) -> None:
+    """`precision` is the relative error that each term may have."""
     a, b, groups = product
     x, y, offset = _decoded(a), _decoded(b), torch.zeros(()) if bias is None else bias.double()
     wanted, size = _exact(x, y, groups) + offset, _exact(x.abs(), y.abs(), groups) + offset.abs()
     roundings = 1 + any(isinstance(q, mx.QuantizedTensor) and not q.format.is_mx for q in (a, b))
     info = torch.finfo(found.dtype)
     bound = (
-        size * x.shape[-1] ** 0.5 * 2.0**-22
+        size * (x.shape[-1] ** 0.5 * 2.0**-22 + precision)
         + (wanted.abs() + info.tiny * (size > 0)) * roundings * info.eps / 2
     )
     expect_close(f"the {found.dtype} result of {tuple(a.shape)} x {tuple(b.shape)}", found, wanted, bound)
@@ -100,6 +103,16 @@ def _moved(product: modes.Product, device: torch.device, layout: Any = None) -> 
     return modes.Product(product.a.to(device), b, product.groups)
 
 
+def _narrow_arithmetic(mode: modes.Mode, form: str) -> tuple[str, float] | None:
+    """The Ascend's kernels that work in 16 bits, and the relative error of one of their terms."""
+    if mode.b is None or mode.b.format.element not in (mx.int8, mx.int4) or form == "weight gradient":
+        return None
+    if mode.a is None:
+        return "16-bit weights", 2.0**-9
+    is_a8w4 = (mode.a.format.element, mode.b.format.element) == (mx.int8, mx.int4)
+    return ("float16 sums", 2.0**-10) if is_a8w4 and form == "grouped" else None
+
+
 def _product(mode: modes.Mode, form: str, variant: _Variant, device: torch.device, choice: Choice) -> None:
     product = modes.operands(
         mode, form, varied, _RAGGED if variant.ragged else (192, mode.depth, 256), variant.flipped
@@ -107,7 +120,13 @@ def _product(mode: modes.Mode, form: str, variant: _Variant, device: torch.devic
     bias = torch.randn(product.b.shape[-1]).to(variant.dtype) if variant.bias and form == "dense" else None
     with choice:
         found = _multiply(_moved(product, device, variant.layout), bias, variant.dtype)
-    _either(lambda operands: _expect_product(found, operands, bias), product, device)
+    try:
+        _either(lambda operands: _expect_product(found, operands, bias), product, device)
+    except Mismatch:
+        if device.type != "npu" or (departure := _narrow_arithmetic(mode, form)) is None:
+            raise
+        _expect_product(found, product, bias, departure[1])
+        raise Departure(departure[0]) from None
 
 
 def _integers(mode: modes.Mode, form: str, dtype: torch.dtype, device: torch.device, choice: Choice) -> None:

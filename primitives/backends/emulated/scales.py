@@ -13,7 +13,6 @@ from mxarray.core.derived import constant
 from mxarray.core.elements import e4m3
 from mxarray.core.encoding import GIVEN, Encoding, Given
 from mxarray.core.formats import NAN_SCALE
-from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, geometry
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends.emulated import codes, two_level
@@ -101,7 +100,7 @@ def _powers_of_two(
 ) -> Scaling:
     """A wanted scale is rounded down."""
     byte = _power_bytes(amax, encoding) if wanted is None else (wanted.view(torch.int32) & EXPONENT) // BINADE
-    byte = byte.clamp(0, NAN_SCALE - 1).masked_fill(amax.view(torch.int32) >= EXPONENT, NAN_SCALE)
+    byte = byte.clamp(0, NAN_SCALE - 1).masked_fill_(amax.view(torch.int32) >= EXPONENT, NAN_SCALE)
     factor = codes.look_up(constant(_factors, amax.device, encoding.prescale), byte)
     scales = byte.to(torch.uint8, memory_format=torch.contiguous_format)
     return Scaling(scales, None, prescale_correction(encoding, geometry, amax.device), factor)
@@ -115,12 +114,13 @@ def _two_level(
     errors: two_level.Errors,
 ) -> Scaling:
     group = geometry.scale_groups(amax.device)
-    by_row = amax.nan_to_num(math.inf, math.inf)
-    if geometry.split is None or not amax.numel():
-        largest = block_maxima(by_row, geometry.whole._replace(shape=amax.shape))
-    else:  # each group's scales, and the gap after them, are a group of rows of `amax`
-        ends = blocking.first_slots(geometry.split, geometry.shape[-2], geometry.spans[-2] or 1)[1:]
-        largest = block_maxima(by_row, geometry.whole._replace(shape=amax.shape, groups=wrap_ends(ends)))
+    split = geometry.split and blocking.groups_of_slots(
+        geometry.split, geometry.shape[-2], geometry.spans[-2] or 1
+    )
+    largest = block_maxima(
+        amax.nan_to_num(math.inf, math.inf),
+        geometry.whole._replace(shape=amax.shape, groups=split or geometry.groups),
+    )
     outer = two_level.global_scales(largest, encoding)
     by_block = two_level.Global(*(part.index_select(-2, group) for part in outer))
     scales, factor = two_level.block_scales(amax, wanted, by_block, encoding, errors)

@@ -57,7 +57,7 @@ def _product(
     else:
         scale, x_scale = scale_vectors.by_column(b), scale_vectors.by_row(a)
     result: torch.Tensor = vendor().npu_quant_matmul(
-        *_codes(a, b, True),
+        *_codes(a, b, not a.transposed and (x_scale is None or x_scale.shape != (1,))),
         scale,
         pertoken_scale=x_scale,
         bias=None if bias is None else bias.float(),
@@ -95,7 +95,7 @@ def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: 
         scale = dtypes.dense(scale.expand(len(ends), -1)).squeeze(1)  # [G, 1] would be read as blocks
         x_scale = dtypes.dense(x_scale.expand(len(ends), -1)) if by_group else x_scale
     return calls.grouped_matmul(
-        *_codes(a, b, not by_group),
+        *_codes(a, b, False),
         ends,
         scale=scale,
         per_token_scale=x_scale,

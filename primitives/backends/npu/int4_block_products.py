@@ -25,10 +25,9 @@ def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     if b.format.run % _BLOCK or b.groups is not None or call.bias is not None or a.zero_point is not None:
         return "INT4 weights in blocks need multiples of 256, no groups, no bias and symmetric activations"
     if a.format.element == elements.int4:
-        dtypes = (torch.bfloat16, torch.float16 if capabilities.chip == "950" else torch.bfloat16)
-        if call.grouped or k % 1024 or n % 256 or k >= 65536 or call.dtype not in dtypes:
-            return "A4W4 in blocks needs matmul, K % 1024 = N % 256 = 0, and bfloat16 (or on a 950 float16)"
-        return capabilities.lacks("A4W4", chips=ALL)
+        if call.grouped or k % 1024 or n % 256 or k >= 65536 or call.dtype == torch.float32:
+            return "A4W4 in blocks needs matmul, K % 1024 = N % 256 = 0, and a 16-bit result"
+        return capabilities.lacks("A4W4", chips=ALL, since=(9, 1) if capabilities.chip == "950" else (0, 0))
     limit = 18432 if call.grouped else 29575
     if (
         k % _BLOCK
@@ -60,7 +59,7 @@ def _product(a: QuantizedTensor, b: QuantizedTensor, _: None, dtype: torch.dtype
     a, b = _operands(a, b, transposed=is_a4)
     if is_a4:
         zero_point = torch.zeros_like(b.scales) if b.zero_point is None else b.zero_point
-        scale, offset = scale_vectors.like_codes(b.scales, b), dtypes.dense(zero_point.half())
+        scale, offset = dtypes.dense(b.scales).mT, dtypes.dense(zero_point.half())
     else:
         scale, offset = scale_vectors.packed(b.scales), _correction(b)
     result: torch.Tensor = vendor().npu_quant_matmul(
@@ -70,7 +69,7 @@ def _product(a: QuantizedTensor, b: QuantizedTensor, _: None, dtype: torch.dtype
         offset=offset,
         pertoken_scale=scale_vectors.by_row(a)[:, None],
         output_dtype=dtype,
-        group_sizes=[0, 0, _BLOCK],
+        group_sizes=[1, 1, _BLOCK] if is_a4 else [0, 0, _BLOCK],
     )
     return result
 

@@ -17,7 +17,7 @@ from mxarray.primitives import factors, layouts
 from mxarray.primitives.backends.emulated import BACKEND as EMULATED
 from mxarray.primitives.backends.emulated.products import values
 from mxarray.primitives.backends.npu import batches, calls, dtypes, scale_vectors, tiles
-from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
+from mxarray.primitives.backends.npu.chips import ALL, Capabilities, installed, vendor
 
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
@@ -51,7 +51,10 @@ def _product(
     static = scale_vectors.is_single(a) and (bias is None or not bias.is_floating_point())
     in_words = all(q.format.element == elements.int4 and stored(q).shape[-1] % 8 == 0 for q in (a, b))
     # An axis of one word would leave open which axis is packed.
-    if in_words and not a.transposed and min(b.shape) > 8 and not (static and dtype == torch.bfloat16):
+    has_int4 = not (static and dtype == torch.bfloat16) and (
+        installed().chip != "950" or installed().cann >= (9, 1)
+    )
+    if has_int4 and in_words and not a.transposed and min(b.shape) > 8:
         codes = dtypes.codes(a), dtypes.codes(layouts.row_major(b))
     else:
         codes = _as_int8(a, b)
@@ -113,9 +116,12 @@ def requantized_matmul(
 
 
 def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    (rows, columns), is_950 = stored(b).shape[-2:], installed().chip == "950"
+    b = b if is_950 or rows % 16 == columns % 32 == 0 else layouts.row_major(b)  # NZ must be whole tiles
     codes = _as_int8(layouts.restored(a, transposed=False), b)
-    if dtype == torch.int32:
-        return calls.grouped_matmul(*codes, ends, output_dtype=dtype)
+    if dtype == torch.int32:  # a 950 wants a scale, which it ignores
+        scale = ends.new_zeros(len(ends), b.shape[-1]) if is_950 else None
+        return calls.grouped_matmul(*codes, ends, scale=scale, output_dtype=dtype)
     return calls.grouped_matmul(
         *codes,
         ends,
@@ -128,7 +134,8 @@ def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: 
 def grouped_matmul(
     a: QuantizedTensor, b: QuantizedTensor, groups: Groups, dtype: torch.dtype
 ) -> torch.Tensor:
-    if dtype != torch.float32:
+    # For a bfloat16 result, chips before the 950 take only bfloat16 scales.
+    if dtype != torch.float32 and (dtype != torch.bfloat16 or installed().chip == "950"):
         return calls.over_groups(_grouped, a, b, groups, dtype)
     return factors.finish_groups(
         calls.over_groups(_grouped, a, b, groups, torch.int32), factors.factored(a, b), groups, dtype

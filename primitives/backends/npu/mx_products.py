@@ -13,7 +13,7 @@ from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import batches, calls, dtypes, tiles
-from mxarray.primitives.backends.npu.chips import Capabilities, vendor
+from mxarray.primitives.backends.npu.chips import Capabilities, installed, vendor
 from mxarray.primitives.reblock import refine
 
 _FP4_TILES = NZ.replace(c0=64)
@@ -43,7 +43,7 @@ def _scales(q: QuantizedTensor) -> torch.Tensor:
 
 def _is_w4a8(partner: Format | None, w: QuantizedTensor) -> bool:
     pairing = partner is not None and (partner.element, w.format.element) == (elements.e4m3, elements.e2m1)
-    return pairing and w.shape[-2] % 64 == w.shape[-1] % 64 == 0 and 0 not in w.shape
+    return pairing and tiles.available(installed(), w, NZ)
 
 
 def _is_mxfp4(a: QuantizedTensor, b: QuantizedTensor) -> bool:
@@ -101,7 +101,11 @@ def _product(
         a, b = layouts.restored(a, transposed=False), tiles.only_as(layouts.restored(b, transposed=True), NZ)
         bias = None if bias is None else bias[None]
     else:
-        a, b = (a, layouts.row_major(b)) if _is_mxfp4(a, b) else _as_mxfp8(a, b)
+        is_usual = (
+            b.transposed and not a.transposed and -(-a.shape[-1] // 32) % 2 == 0
+        )  # all that CANN 9.0 takes
+        is_mxfp4 = _is_mxfp4(a, b) and (is_usual or installed().cann >= (9, 1))
+        a, b = (a, layouts.row_major(b)) if is_mxfp4 else _as_mxfp8(a, b)
         bias = None if bias is None else bias.float()
     a, b = paired(a), paired(b)
     result: torch.Tensor = vendor().npu_quant_matmul(

@@ -25,8 +25,10 @@ def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) ->
     if capabilities.lacks("NZ", "4-bit NZ"):
         return False
     if element == elements.e2m1 and q.format.is_mx:
-        return shape[-2] % 64 == shape[-1] % 64 == 0
-    return element in (elements.e4m3, elements.hif8) and layout.c0 == 32
+        return shape[-2] % 64 == shape[-1] % 64 == 0 and capabilities.cann >= (9, 1 if layout.c0 == 32 else 2)
+    # CANN 9.0 cannot cast FP4 back or HiFloat8 at all, and its products take no NZ under float32 scales.
+    is_taken = element == elements.e4m3 if q.format.is_mx else capabilities.cann >= (9, 2)
+    return is_taken and element in (elements.e4m3, elements.hif8) and layout.c0 == 32
 
 
 def only_as(w: QuantizedTensor, layout: Layout | None) -> QuantizedTensor:
@@ -60,12 +62,9 @@ def _cast(q: QuantizedTensor, data: torch.Tensor, layout: Layout, format: int) -
 
 @_internal_formats()
 def to_tiles(q: QuantizedTensor, layout: Layout) -> torch.Tensor:
-    # The cast keeps its input's storage offset, and leaves a view of other sizes uncast.
-    if q.data.storage_offset() == 0 and q.data.is_contiguous():
-        tiles = _cast(q, q.data, layout, _NZ)
-        if vendor().get_npu_format(tiles) != _ND:
-            return tiles
-    return _cast(q, q.data.clone(memory_format=torch.contiguous_format), layout, _NZ)
+    # The cast keeps its input's storage offset. Before the 950 it tiles a view in the shape of its base.
+    is_safe = installed().chip == "950" and q.data.storage_offset() == 0 and q.data.is_contiguous()
+    return _cast(q, q.data if is_safe else q.data.clone(memory_format=torch.contiguous_format), layout, _NZ)
 
 
 @_internal_formats()
