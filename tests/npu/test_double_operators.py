@@ -109,7 +109,7 @@ class TestTable:
 
     def test_no_arithmetic_in_float64_on_the_vector_cores_of_an_a2(self):
         vector = {key for key, row in ROWS.items() if row.units("A2", (9, 2)).get(torch.float64) == V}
-        assert vector == {"cat", "stack", "tril", "triu"}
+        assert vector == {"cat", "masked_select", "stack", "tril", "triu"}
 
 
 class TestUnits:

@@ -182,7 +182,7 @@ INDEXING = {
     "scatter_add": SCATTER,
     "scatter_reduce": Row("ScatterReduceKernelNpuOpApi.cpp", "f32", demoted=rules.scatter_reduce_mode),
     "nonzero": Row("index/non_zero:nonzero", "F i8 u8 b", "I f64", "I", reads=rules.always),
-    "masked_select": Row("conversion/masked_select_v3:masked_select", ALL, "f64", reads=rules.always),
+    "masked_select": Row("conversion/masked_select_v3:masked_select", "F I b f64", reads=rules.always),
     "repeat_interleave": Row("index/repeat_interleave", "i32 i64", reads=rules.no_output_size),
     "one_hot": Row("math/one_hot", "i32 i64", reads=rules.no_class_count),
 }
