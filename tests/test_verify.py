@@ -190,32 +190,37 @@ def test_the_report_is_on_disk_while_a_check_runs(plant, tmp_path):
 
 CRASHING = """
 import os, signal, sys, torch
-from mxarray.cli import main
+from mxarray.cli import devices, main
 from mxarray.cli.verification import SUITES
 from mxarray.cli.verification.check import Check
 
+def spoil(x):
+    devices.synchronize = lambda _: 1 / 0
+    return x.clone()
+
 library = torch.library.Library("planted", "DEF")
+library.define("spoil(Tensor x) -> Tensor")
+library.impl("spoil", spoil, "CPU")
 library.define("crash(Tensor x, int level=3) -> Tensor")
 library.impl("crash", lambda *_: os.kill(os.getpid(), signal.SIGKILL), "CPU")
 fine, fatal = lambda *_: None, lambda *_: torch.ops.planted.crash(torch.ones(5))
+sticky = lambda *_: torch.ops.planted.spoil(torch.ones(5)) + 1
 SUITES.clear()
-SUITES["all"] = lambda: [Check("before", fine), Check("fatal", fatal), Check("after", fine)]
+SUITES["all"] = lambda: [Check("fatal", fatal), Check("sticky", sticky), Check("after", fine)]
 sys.exit(main())
 """
 
 
-def test_the_run_goes_on_after_a_crash_and_names_the_operator(tmp_path):
+def test_a_new_process_goes_on_after_a_crash_or_a_lost_device(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
     result = subprocess.run([sys.executable, "-c", CRASHING, "verify"], cwd=tmp_path, env=env)
     report = json.loads((tmp_path / "mxarray-verify.json").read_text())
-    assert result.returncode == 1 and [c["status"] for c in report["checks"]] == [
-        "passed",
-        "failed",
-        "passed",
-    ]
-    (cause,) = report["causes"]
-    assert signal.strsignal(signal.SIGKILL) in cause["message"]
-    assert (cause["call"]["operator"], cause["call"]["arguments"]["level"]) == ("planted::crash", 3)
+    assert result.returncode == 1
+    assert [check["status"] for check in report["checks"]] == ["failed", "failed", "passed"]
+    crash, sticky = report["causes"]
+    assert signal.strsignal(signal.SIGKILL) in crash["message"]
+    assert (crash["call"]["operator"], crash["call"]["arguments"]["level"]) == ("planted::crash", 3)
+    assert sticky["call"]["operator"] == "planted::spoil"
 
 
 def test_doctor_lists_versions_and_modes(capsys):

@@ -90,7 +90,17 @@ def with_specialized_context(node: Any) -> Any:
 
 
 Operator = torch._ops.OpOverload
-DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode for eager code, which spares the seconds that importing Dynamo takes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def named_arguments(

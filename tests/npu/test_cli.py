@@ -1,14 +1,14 @@
 """`mxarray compare --device npu`, and `mxarray verify` with faults planted in the double."""
 
 import json
-import subprocess
-import sys
 import threading
 
 import pytest
 import torch
 
+import mxarray as mx
 from mxarray.cli import devices, main
+from mxarray.cli.diagnosis.watch import Watch
 from mxarray.cli.layer import layer_around, synthetic_weights
 from mxarray.cli.verification import SUITES
 from mxarray.cli.verification.check import Check
@@ -60,9 +60,9 @@ def test_a_fault_in_a_forward_pass_is_one_cause_with_descriptors(verify, plant, 
     call = cause["call"]
     assert (call["operator"], call["backward_of"]) == ("npu::npu_quant_matmul", None)
     assert cause["frame"].startswith("mxarray/primitives/backends/npu/")
-    x1, x2 = call["arguments"]["x1"], call["arguments"]["x2"]
+    x1 = call["arguments"]["x1"]
     assert (x1["shape"][0], x1["strides"][1], x1["device"], x1["npu_format"]) == (192, 1, "npu:0", "ND")
-    assert "NZ" in x2["npu_format"] and call["arguments"]["bias"] is None
+    assert call["arguments"]["group_sizes"] == [1, 1, 32] and call["arguments"]["bias"] is None
     assert capsys.readouterr().out.count("planted fault") == 1
 
 
@@ -104,44 +104,21 @@ def test_a_wrong_result_lists_the_vendors_operators(verify, monkeypatch):
     assert all(call["operator"].startswith("npu::") and call["arguments"] for call in cause["vendor_calls"])
 
 
+@on_950
+@pytest.mark.parametrize(
+    "name", ["layout NZ of mxfp4, c0 64", "mla bfloat16 weights, bfloat16", "quantize mxfp8 from bfloat16"]
+)
+def test_watching_does_not_make_a_check_fail(name):
+    check = next(check for check in SUITES[name.split()[0]]() if name in check.name)
+    with Watch(torch.device("npu:0"), lambda _: None) as watch:
+        check.run(torch.device("npu:0"), mx.backend("npu"))
+    assert watch.vendor_calls and ("FRACTAL_NZ" in str(watch.vendor_calls) or "layout" not in name)
+
+
 def test_a_lost_device_is_noted_when_there_is_no_new_process(verify, monkeypatch):
     monkeypatch.setitem(SUITES, "product", lambda: [Check("planted", lambda *_: 1 / 0)])
     monkeypatch.setattr(devices, "answers", lambda _: False)
     assert "no longer answers" in verify("planted")[1]["causes"][0]["note"]
-
-
-STICKY = """
-import sys, torch
-from mxarray.cli import main
-from mxarray.cli.verification import SUITES
-from mxarray.cli.verification.check import Check
-
-def stuck(*_):
-    raise RuntimeError("the stream failed")
-
-def spoil(x):
-    torch.npu.synchronize = stuck
-    return x.clone()
-
-library = torch.library.Library("planted", "DEF")
-library.define("spoil(Tensor x) -> Tensor")
-library.impl("spoil", spoil, "PrivateUse1")
-SUITES.clear()
-SUITES["all"] = lambda: [
-    Check("fatal", lambda device, _: torch.ops.planted.spoil(torch.ones(5, device=device) + 1) * 2),
-    Check("after", lambda device, _: torch.ones(5, device=device)),
-]
-sys.exit(main())
-"""
-
-
-@on_950
-def test_a_new_process_goes_on_when_a_fault_spoils_the_device(tmp_path):
-    program, path = f"from tests import cann; cann.load('950')\n{STICKY}", tmp_path / "report.json"
-    result = subprocess.run([sys.executable, "-c", program, "verify", "--device", "npu", "--json", path])
-    report = json.loads(path.read_text())
-    assert result.returncode == 1 and [check["status"] for check in report["checks"]] == ["failed", "passed"]
-    assert report["causes"][0]["call"]["operator"] == "planted::spoil"
 
 
 def test_compare_measures_a_layer_on_the_device(capsys, calls):
