@@ -7,10 +7,12 @@ import attrs
 import torch
 
 from mxarray.core import noise
+from mxarray.core.derived import constant
 from mxarray.core.errors import as_int, check_float_tensor, describe, negative_axis
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
 from mxarray.core.record import Record, record
+from mxarray.core.torch_internals import is_concrete
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.rotate import rotate
 from mxarray.transforms.custom_vjp import custom_vjp
@@ -69,9 +71,15 @@ def signs_of(rotation: Hadamard, key: torch.Tensor | None, device: torch.device)
         return 1 - 2 * (noise.draw(key, place.new_full((1,), -1), place) >= 1 << noise.BITS - 1).float()
     if rotation.signs is None:
         return torch.ones(rotation.size, dtype=torch.float32, device=device)
+    if device.type == "npu" and is_concrete():  # an upload would make the host wait
+        return constant(_as_tensor, device, rotation.signs)
     if device.type in ("cpu", "npu"):
         return torch.tensor(rotation.signs, dtype=torch.float32, device=device)
     return _spelled_out(rotation.signs, device)
+
+
+def _as_tensor(signs: Sequence[int]) -> torch.Tensor:
+    return torch.tensor(signs, dtype=torch.float32)
 
 
 def _spelled_out(signs: Sequence[Any], device: torch.device) -> torch.Tensor:

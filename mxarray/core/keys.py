@@ -3,6 +3,7 @@
 import torch
 
 from mxarray.core.errors import as_int, describe
+from mxarray.core.torch_internals import is_concrete
 
 _WORD = 0xFFFFFFFF
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -35,12 +36,17 @@ def check_key(operation: str, key: object) -> None:
 def required_key(
     operation: str, key: torch.Tensor | None, use: str | None, device: torch.device
 ) -> torch.Tensor | None:
-    """The key on `device` if something has a `use` for it, and otherwise None."""
+    """The key for `device` if something has a `use` for it, and otherwise None.
+
+    An upload would make the host wait for an Ascend, so there a key on the host stays where it is.
+    """
     if key is not None:
         check_key(operation, key)
     elif use:
         raise ValueError(f"{operation}: {use} needs a key, got None. Pass key=mx.random.key(seed).")
-    return key.to(device) if key is not None and use else None
+    if key is None or not use:
+        return None
+    return key if device.type == "npu" and key.is_cpu and is_concrete(key) else key.to(device)
 
 
 def _words(operation: str, name: str, value: int | torch.Tensor) -> torch.Tensor:

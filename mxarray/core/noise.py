@@ -41,16 +41,16 @@ def _int32(word: torch.Tensor) -> torch.Tensor:
 
 def draw(key: torch.Tensor, run: torch.Tensor, place: torch.Tensor) -> torch.Tensor:
     """Uniform int32 numbers of `BITS` bits. Only the last steps, `_mix` in int32, have the full size."""
-    a, b = seeds(key[:1], key[1:])
+    a, b = seeds(key[:1], key[1:]) if key.device == run.device else seeds(*key.tolist())
     word = _int32((run & _WORD) * RUN_STEP + a) ^ _int32((place & _WORD) * PLACE_STEP + b)
     word = (word ^ _top(word, 16)) * MULTIPLIERS[0]
     return _top((word ^ _top(word, 17)) * MULTIPLIERS[1], BITS)
 
 
-def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int) -> torch.Tensor:
+def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int, device: torch.device) -> torch.Tensor:
     """One draw for each element of a stack of matrices that is blocked along `axis`."""
     runs = torch.Size(1 if i == len(shape) + axis else length for i, length in enumerate(shape))
-    place = torch.arange(shape[axis], device=key.device)
+    place = torch.arange(shape[axis], device=device)
     return draw(
-        key, torch.arange(runs.numel(), device=key.device).view(runs), place if axis == -1 else place[:, None]
+        key, torch.arange(runs.numel(), device=device).view(runs), place if axis == -1 else place[:, None]
     )

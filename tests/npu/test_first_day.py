@@ -21,8 +21,13 @@ def test_the_readme_runs_with_the_card_as_the_default_device(calls):
     assert names["y"].is_npu and names["w"].grad.cpu().isfinite().all() and not calls.reads[:-1]
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "int8"])
-def test_a_converted_mixture_of_experts_takes_a_training_step(name, calls):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("mxfp8", torch.bfloat16), ("int8", torch.bfloat16), ("nvfp4", torch.float32)],
+    ids=str,
+)
+def test_a_converted_mixture_of_experts_takes_a_training_step(name, dtype, calls):
+    """In bfloat16, NVFP4's products are rounded twice, which moves many later 4-bit codes."""
     import transformers
 
     config = transformers.GraniteMoeConfig(
@@ -34,7 +39,7 @@ def test_a_converted_mixture_of_experts_takes_a_training_step(name, calls):
         num_local_experts=4,
         num_experts_per_tok=2,
     )
-    host, tokens = transformers.GraniteMoeForCausalLM(config).bfloat16(), torch.randint(64, (2, 24))
+    host, tokens = transformers.GraniteMoeForCausalLM(config).to(dtype), torch.randint(64, (2, 24))
     gradients = {}
     for device, plain in (("cpu", host), ("npu", copy.deepcopy(host).npu())):
         model = mx.nn.convert(plain, getattr(mx.recipes, name), exclude="lm_head")

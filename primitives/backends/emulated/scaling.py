@@ -65,7 +65,11 @@ class Source:
         self._encoding, self._given, self._encode = encoding, given, encode
         self._source, self._values = values, values.signed
         self._geometry = Geometry(shape, encoding.format, encoding.axis, groups)
-        self._draws = None if given.key is None else noise.for_tensor(given.key, shape, encoding.axis)
+        self._draws = (
+            None
+            if given.key is None
+            else noise.for_tensor(given.key, shape, encoding.axis, values.signed.device)
+        )
 
     def scaling(self) -> scales.Scaling:
         parts = scales.extremes_for(self._encoding)
