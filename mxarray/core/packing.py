@@ -54,7 +54,7 @@ def _recut(fields: torch.Tensor, old: int, new: int) -> torch.Tensor:
         functools.reduce(torch.add, [piece(n, start) for n in range(start // old, -(-(start + new) // old))])
         for start in range(0, unit, new)
     ]
-    stream = results[0] if len(results) == 1 else torch.stack(results, -1).flatten(-2)
+    stream: torch.Tensor = results[0] if len(results) == 1 else torch.stack(results, -1).flatten(-2)
     return stream.to(torch.uint8, memory_format=torch.contiguous_format)
 
 

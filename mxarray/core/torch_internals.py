@@ -97,7 +97,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A mode for eager code, which spares the seconds that importing Dynamo takes."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

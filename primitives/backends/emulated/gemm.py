@@ -54,7 +54,9 @@ def _in_tiles(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
 
     def tiles(x: torch.Tensor) -> torch.Tensor:
         x = zero_past_groups(x, groups)
-        return (x if height == 1 else blocking.spread(x, groups, height)[:-height]).unflatten(0, (-1, height))
+        return torch.unflatten(
+            x if height == 1 else blocking.spread(x, groups, height)[:-height], 0, (-1, height)
+        )
 
     if b.ndim == 2:  # a group's tiles are added up, so their sums must not be rounded first
         sums = dense(tiles(a.mT).float().mT, tiles(b).float())

@@ -11,7 +11,7 @@ def _of_runs(sizes: torch.Tensor, axis: int, span: int) -> torch.Tensor:
     span = min(span, sizes.shape[axis])
     if short := packing.shortfall(sizes.shape[axis], span):
         sizes = packing.extended(sizes, axis, short)
-    return sizes.unflatten(axis, (-1, span)).amax(axis)
+    return torch.unflatten(sizes, axis, (-1, span)).amax(axis)
 
 
 def _of_runs_in_groups(sizes: torch.Tensor, groups: Groups, span: int) -> torch.Tensor:

@@ -59,6 +59,8 @@ def refusal(capabilities: Capabilities, o: Operands, s: Settings, needs_gradient
             "R 64, a power "
             "of two up to 128 as N, blocks of a multiple of 16 up to 1024, and at most 2**20 tokens"
         )
+    if capabilities.chip == "950" and (rank, plain) != (1536, 128) and capabilities.cann < (9, 2):
+        return capabilities.lacks("an MLA prolog with Q 2048 or D 192", since=(9, 2))
     return _sticky(s)
 
 

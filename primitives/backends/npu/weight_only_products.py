@@ -73,8 +73,11 @@ def matmul(
 ) -> torch.Tensor:
     b, rest = _split(b, dtype)
     parts = [scale_vectors.like_codes(part, b) if _block(b) else dtypes.dense(part) for part in _parts(b)]
+    codes = dtypes.codes(b)
+    if b.transposed and b.format.element == elements.int4:
+        codes = codes.mT.clone().mT  # torch_npu sees the transposition only in storage that was made as int32
     sums = vendor().npu_weight_quant_batchmatmul(
-        dtypes.dense(a).flatten(0, -2), dtypes.codes(b), *parts, antiquant_group_size=_block(b)
+        dtypes.dense(a).flatten(0, -2), codes, *parts, antiquant_group_size=_block(b)
     )
     return factors.finish(sums.view(*a.shape[:-1], -1), None, rest, bias, dtype)
 
