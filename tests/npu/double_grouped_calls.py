@@ -27,8 +27,6 @@ in_9_0, in_9_2 = pytest.mark.cann((9, 0)), pytest.mark.cann((9, 2))
 def to_nz(tensor, **options):
     if cann.chip() == "950":
         return torch_npu.npu_format_cast(tensor, NZ, **options)
-    if cann.release() < (9, 2):
-        pytest.skip("torch_npu casts with a compiled operator here, which the double lacks")
     torch.npu.config.allow_internal_format = True
     try:
         return torch_npu.npu_format_cast(tensor, NZ, **options)

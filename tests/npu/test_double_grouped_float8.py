@@ -30,6 +30,7 @@ from tests.npu.double_grouped_calls import (
     refused,
     spread,
     stored,
+    to_nz,
 )
 
 
@@ -60,7 +61,7 @@ class TestFloat8:
         with refused("as many groups as rows"):
             grouped(x.T, x, [2, 4], group_type=2, per_token_scale=flat, **options)
 
-    @pytest.mark.parametrize("dtype", [E4M3, HIF8])
+    @pytest.mark.parametrize("dtype", [E4M3, pytest.param(HIF8, marks=in_9_2)])
     def test_no_nz_weight(self, dtype):
         with refused("ND format"):
             scales = {"scale": torch.ones(3, 32), "per_token_scale": torch.ones(256)}
@@ -121,8 +122,11 @@ class TestMx:
     )
     def test_mxfp4_refusals(self, dtype, nz, message):
         scales = {"scale": plain(mx_rows(3, 64, 64)[1]), "per_token_scale": mx_rows(256, 64)[1]}
+        x, w = ones(dtype, 64, 64)
         with refused(message):
-            grouped(*ones(dtype, 64, 64, nz=nz), x_dtype=dtype, weight_dtype=dtype, **scales, **MX)
+            grouped(
+                x, to_nz(w.view(torch.int8)) if nz else w, x_dtype=dtype, weight_dtype=dtype, **scales, **MX
+            )
 
     def test_w4a8(self):
         (xq, xs, x), (wq, ws, w), bias = mx_rows(256, 128), mx_rows(3, 64, 128), ints(3, 64)
