@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch_npu
 
+from tests import cann
+
 BF16, INT8, E4M3, E8M0 = torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu
 TOKENS, HEADS, NZ = 4, 2, 29
 SLOTS = [17, 3, -1, 40]
@@ -141,9 +143,42 @@ def test_smoothing_and_clipping():
     args, smooth = arguments(1, 3), torch.rand(1, 1536) + 0.5
     args |= {"smooth_scales_cq": smooth.npu(), "k_nope_clip_alpha": torch.tensor([0.5]).npu()}
     *_, low, scale = torch_npu.npu_mla_prolog_v3(**args, query_norm_flag=True)
-    assert_near(low * scale, layer(1)[1][2] * smooth, 0.02)
+    assert_near(low.cpu() * scale.cpu(), layer(1)[1][2] * smooth, 0.02)
     peaks = layer(1)[1][3][0].view(4, 128).abs().amax(1)
     assert_near(args["kv_cache"].cpu().view(48, -1)[17, 640:].view(torch.float32), peaks / 254, 0.01)
+
+
+def resized(heads=HEADS, width=128, rank=1536):
+    args = arguments(0, 0)
+    shapes = {"weight_dq": (1024, rank), "weight_uq_qr": (rank, heads * (width + 64))}
+    for name, shape in shapes.items():
+        args[name] = torch_npu.npu_format_cast(torch.ones(shape, dtype=BF16).npu(), NZ)
+    args["weight_uk"] = torch.ones(heads, width, 512, dtype=BF16).npu()
+    return args | {"rmsnorm_gamma_cq": torch.ones(rank, dtype=BF16).npu()}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"heads": 3}, "number of heads"), ({"width": 192}, "head size"), ({"rank": 2048}, "of weight_dq")],
+)
+def test_sizes_that_came_after_9_0(chip, sizes, message):
+    args = resized(**sizes)
+    if cann.release() < (9, 2) and (chip == "950" or "heads" in sizes):
+        with pytest.raises(RuntimeError, match=message):
+            torch_npu.npu_mla_prolog_v3(**args)
+    else:
+        assert torch_npu.npu_mla_prolog_v3(**args)[0].cpu().isfinite().all()
+
+
+def test_a_cache_with_no_blocks():
+    assert_near(torch_npu.npu_mla_prolog_v3(**arguments(0, 0, (0, 16)))[0], layer(0)[1][0], 0.02)
+
+
+@on_950
+def test_the_rank_of_an_empty_kr_cache():
+    args = arguments(1, 3) | {"kr_cache": torch.zeros(0, 64, dtype=BF16).npu()}
+    with pytest.raises(RuntimeError, match="rank of kr_cache"):
+        torch_npu.npu_mla_prolog_v3(**args)
 
 
 def test_no_tokens():

@@ -1,4 +1,7 @@
-"""Where the MLA prolog puts each token in its two caches."""
+"""Where the MLA prolog puts each token in its two caches.
+
+The functions named are in attention/mla_prolog/op_host/mla_prolog_tiling_check.cpp in ops-transformer.
+"""
 
 import math
 
@@ -12,7 +15,10 @@ MODES = ["PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", *UNPAGED_RANKS]
 
 
 def rows_shape(mode, leading, cache):
-    """The shape that both caches must have before their head and width axes."""
+    """The shape that both caches must have before their head and width axes.
+
+    CheckCacheModeParamShape and CheckDims.
+    """
     if mode in UNPAGED_RANKS:
         checks.one_of(f"the rank of token_x with a {mode} cache", len(leading) + 1, [UNPAGED_RANKS[mode] + 1])
         return leading
@@ -34,7 +40,8 @@ def operand(name, given, dtype, shape):
 def slots(mode, leading, rows, index, ends):
     """The cache row of each token, negative for a token that is not stored.
 
-    The device checks none of these values. What would corrupt memory or race there is refused here.
+    FillCommonParamInfo and CheckCacheIndexDim check shapes, and nothing checks the values. What would corrupt
+    memory or race on the device is refused here.
     """
     if not (mode.startswith("PA_BLK") and len(leading) == 1):
         checks.absent(actual_seq_len=ends)
@@ -45,6 +52,8 @@ def slots(mode, leading, rows, index, ends):
         found = _block_slots(leading, rows[1], index, ends)
     else:
         found = _indices(index, leading)
+    if not rows[0]:  # the tiling's SetScenarioInfo: with no blocks, only the queries are computed
+        return np.full_like(found, -1)
     stored, count = found[found >= 0], math.prod(rows)
     require((stored < count).all(), f"cache_index points past the end of a cache of {count} slots")
     require(len(np.unique(stored)) == len(stored), "cache_index sends two tokens to the same slot")

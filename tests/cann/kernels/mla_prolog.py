@@ -1,4 +1,9 @@
-"""`npu_mla_prolog_v3` and its functional form, which runs the same kernel on clones of the caches."""
+"""`npu_mla_prolog_v3` and its functional form, which runs the same kernel on clones of the caches.
+
+The checks follow attention/mla_prolog/op_host/mla_prolog_tiling_check.cpp in ops-transformer, and name its
+functions. A card also has these, which the double refuses: operands that are not contiguous, which it copies,
+and after CANN 9.0 a form with no rotary part.
+"""
 
 import math
 import types
@@ -41,10 +46,12 @@ def mla_prolog(**arguments):
     x = call.token_x.values().reshape(len(slots), -1)
     x_scale = call.dequant_scale_x and call.dequant_scale_x.floats()
     _queries(call, x, x_scale)
-    _keys(call, x, x_scale, slots)
+    if 0 not in call.kv_cache.shape:
+        _keys(call, x, x_scale, slots)
 
 
 def _check_modes(call):
+    """CheckAttrsRange, CheckScenarParam, CheckCacheMode, and the tiling's GetQuantizationMode."""
     weights, kv = call.weight_quant_mode, call.kv_cache_quant_mode
     checks.one_of("weight_quant_mode", weights, MODES)
     if weights >= MX:
@@ -60,6 +67,9 @@ def _check_modes(call):
 
 
 def _check_operands(call):
+    """CheckDims, FillCommonParamInfo and FillScenarioParamInfo."""
+    in_9_0 = loader.release() < (9, 2)
+    narrow = in_9_0 and loader.chip() == "950"
     outer, inner, _ = MODES[call.weight_quant_mode]
     checks.one_of("the rank of token_x", len(call.token_x.shape), [2, 3])
     *leading, hidden = call.token_x.shape
@@ -68,11 +78,13 @@ def _check_operands(call):
     require(len(leading) == 1 or leading[0] <= 65536, f"the batch must be at most 65536, got {leading[0]}")
     checks.dense("weight_uk", call.weight_uk, ["BF16"], ranks=[3])
     heads, width, latent = call.weight_uk.shape
-    checks.one_of("the number of heads", heads, [2**i for i in range(8)])
-    checks.one_of("the head size", width, [128, 192])
+    require(heads <= 128, f"the number of heads must be at most 128, got {heads}")
+    if in_9_0:
+        checks.one_of("the number of heads in CANN 9.0", heads, [2**i for i in range(8)])
+    checks.one_of("the head size", width, [128] if narrow else [128, 192])
     checks.one_of("the last dimension of weight_uk", latent, [LATENT])
     rank = call.weight_dq.shape[-1]
-    checks.one_of("the last dimension of weight_dq", rank, [1536, 2048])
+    checks.one_of("the last dimension of weight_dq", rank, [1536] if narrow else [1536, 2048])
     for name, dtype, shape in [
         ("weight_dq", outer, (hidden, rank)),
         ("weight_uq_qr", inner, (rank, heads * (width + ROTARY))),
@@ -101,6 +113,7 @@ def _row_scales(call, width):
 
 
 def _check_scales(call):
+    """CheckParamByScenario, which also refuses a scale that the mode has no use for."""
     weights, kv = call.weight_quant_mode, call.kv_cache_quant_mode
     _exactly_when(weights >= 2, call, "dequant_scale_x", *_row_scales(call, call.token_x.shape[-1]))
     for name in "dq", "uq_qr", "dkv_kr":
@@ -117,7 +130,10 @@ def _check_scales(call):
 
 
 def _check_outputs(call):
-    """After one HiFloat8 call, torch_npu allocates 8-bit queries and any query_norm as uint8 for good."""
+    """FillOptionalOutputParamShapeWithDimsV3.
+
+    After one HiFloat8 call, torch_npu allocates 8-bit queries and any query_norm as uint8 for good.
+    """
     leading, heads, rank = call.token_x.shape[:-1], call.weight_uk.shape[0], call.weight_dq.shape[1]
     inner, quantized = call.weight_uq_qr.dtype, call.kv_cache_quant_mode == PER_TENSOR
     operand("query", call.query, inner if quantized else "BF16", (*leading, heads, LATENT))
@@ -129,7 +145,7 @@ def _check_outputs(call):
 
 
 def _check_caches(call):
-    """Return the slot of each token."""
+    """Return the slot of each token. CheckCkvkrRepoMode, CheckKrCache and FillRequiredParamShapeWithDims."""
     kv, leading = call.kv_cache_quant_mode, call.token_x.shape[:-1]
     rows = mla_cache.rows_shape(call.cache_mode, leading, call.kv_cache)
     dtype = "BF16" if kv == PLAIN else call.weight_uq_qr.dtype
@@ -137,6 +153,8 @@ def _check_caches(call):
     if kv == PER_TILE:
         shape = call.kr_cache.shape
         require(0 in shape, f"kr_cache must be empty with a per-tile cache, got shape {shape}")
+        if loader.chip() == "950":
+            checks.one_of("the rank of kr_cache", len(shape), [1, 3, 4])
     else:
         shape = (*rows, 1, ROTARY)
     operand("kr_cache", call.kr_cache, "INT8" if kv == PER_CHANNEL else "BF16", shape)
