@@ -10,7 +10,7 @@ from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.primitives import factors, layouts
 from mxarray.primitives.backends.npu import batches, calls, dtypes, scale_vectors, tiles
-from mxarray.primitives.backends.npu.chips import Capabilities, vendor
+from mxarray.primitives.backends.npu.chips import Capabilities, installed, vendor
 from mxarray.primitives.reblock import refine
 
 _RUN, _TILE = 128, (128, 128)
@@ -56,8 +56,11 @@ def _product(
         scale, x_scale = scale_vectors.packed(scale_vectors.by_column(b) * a.scales.view(1)), None
     else:
         scale, x_scale = scale_vectors.by_column(b), scale_vectors.by_row(a)
+    takes_tiles = (
+        installed().cann >= (9, 2) and not a.transposed and (x_scale is None or x_scale.shape != (1,))
+    )
     result: torch.Tensor = vendor().npu_quant_matmul(
-        *_codes(a, b, not a.transposed and (x_scale is None or x_scale.shape != (1,))),
+        *_codes(a, b, takes_tiles),
         scale,
         pertoken_scale=x_scale,
         bias=None if bias is None else bias.float(),

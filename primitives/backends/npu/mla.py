@@ -37,6 +37,8 @@ def refusal(capabilities: Capabilities, o: Operands, s: Settings, needs_gradient
         "this MLA mode", "MLA prolog", chips=ALL if s.weight_mode < 3 else ("950",)
     ):
         return reason
+    if s.weight_mode == _HIFLOAT8 and (reason := capabilities.lacks("HiFloat8 in NZ", since=(9, 1))):
+        return reason
     if needs_gradient:
         return "npu_mla_prolog_v3 has no gradient"
     if {o.uk.dtype, o.gamma_cq.dtype, o.gamma_ckv.dtype} != {torch.bfloat16}:

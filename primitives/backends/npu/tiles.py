@@ -24,11 +24,11 @@ def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) ->
         return layout.c0 == 32 and capabilities.chip in ALL
     if capabilities.lacks("NZ", "4-bit NZ"):
         return False
-    if element == elements.e2m1 and q.format.is_mx:
+    if element == elements.e2m1 and q.format.is_mx:  # CANN 9.0 cannot cast these back
         return shape[-2] % 64 == shape[-1] % 64 == 0 and capabilities.cann >= (9, 1 if layout.c0 == 32 else 2)
-    # CANN 9.0 cannot cast FP4 back or HiFloat8 at all, and its products take no NZ under float32 scales.
-    is_taken = element == elements.e4m3 if q.format.is_mx else capabilities.cann >= (9, 2)
-    return is_taken and element in (elements.e4m3, elements.hif8) and layout.c0 == 32
+    return layout.c0 == 32 and (
+        element == elements.e4m3 or (element == elements.hif8 and capabilities.cann >= (9, 1))
+    )
 
 
 def only_as(w: QuantizedTensor, layout: Layout | None) -> QuantizedTensor:
