@@ -14,6 +14,16 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", action=Once, help="cpu, npu, npu:1, cuda, mps, ... (default: cpu)")
 
 
+def _check_index(device: torch.device) -> None:
+    """Before any use: torch_npu crashes at exit once it has been asked for a device that is not there."""
+    if device.index and device.type != "cpu":
+        count = torch.get_device_module(device).device_count()
+        if device.index >= count:
+            raise IndexError(
+                f"the index must be below the number of {device.type} devices, which is {count}."
+            )
+
+
 def opened(name: str | None) -> torch.device:
     """The device that the option names, made the current one of its type."""
     if name is None:
@@ -21,6 +31,7 @@ def opened(name: str | None) -> torch.device:
     if name.startswith("npu") and (problem := machine.npu_problem()):
         raise CommandError(problem)
     try:
+        _check_index(torch.device(name))
         device = torch.zeros(1).to(name).cpu().to(name).device
         if device.index:
             torch.get_device_module(device).set_device(device)

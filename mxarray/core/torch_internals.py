@@ -1,6 +1,7 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A mode for eager code, which spares the seconds that importing Dynamo takes."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -113,9 +114,20 @@ def named_arguments(
     }
 
 
-def call_composite(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Run an operator's CompositeExplicitAutograd kernel. A dispatch mode sees only the calls inside it."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+@contextlib.contextmanager
+def unnoticed(mode: DispatchMode) -> Iterator[None]:
+    """Enter a mode that only observes, and hide it from `is_concrete` in every thread.
+
+    The library then makes the very calls that it makes without a mode. Otherwise it would wrap them in its
+    opaque operators, and keep NZ tiles as ordinary bytes.
+    """
+    depth = torch._C._len_torch_dispatch_stack
+    with mode:
+        torch._C._len_torch_dispatch_stack = lambda: max(depth() - 1, 0)
+        try:
+            yield
+        finally:
+            torch._C._len_torch_dispatch_stack = depth
 
 
 def running_autograd_node() -> str | None:

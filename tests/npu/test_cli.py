@@ -12,6 +12,7 @@ from mxarray.cli.diagnosis.watch import Watch
 from mxarray.cli.layer import layer_around, synthetic_weights
 from mxarray.cli.verification import SUITES
 from mxarray.cli.verification.check import Check
+from mxarray.core.torch_internals import unnoticed
 from tests.cann.checks import Refusal
 from tests.cann.signatures import ENTRY_POINTS
 from tests.test_cli import row
@@ -53,9 +54,10 @@ def refuse():
 @on_950
 def test_a_fault_in_a_forward_pass_is_one_cause_with_descriptors(verify, plant, capsys):
     plant("QuantMatmul", refuse)
-    status, report = verify("product MXFP8: dense, NZ")
-    (cause,) = report["causes"]
-    assert status == 1 and len(cause["checks"]) == 2 and "Ascend950" in report["device_name"]
+    status, report = verify("product MXFP8: dense")
+    cause, tiled = report["causes"]  # NZ weights go to another entry point of the vendor's
+    assert "WeightNz" in tiled["message"] and tiled["call"]["arguments"]["x2"]["npu_format"] == "FRACTAL_NZ"
+    assert status == 1 and len(cause["checks"]) > 3 and "Ascend950" in report["device_name"]
     assert "error code is 161002" in cause["message"] and "planted fault" in cause["message"]
     call = cause["call"]
     assert (call["operator"], call["backward_of"]) == ("npu::npu_quant_matmul", None)
@@ -63,7 +65,7 @@ def test_a_fault_in_a_forward_pass_is_one_cause_with_descriptors(verify, plant, 
     x1 = call["arguments"]["x1"]
     assert (x1["shape"][0], x1["strides"][1], x1["device"], x1["npu_format"]) == (192, 1, "npu:0", "ND")
     assert call["arguments"]["group_sizes"] == [1, 1, 32] and call["arguments"]["bias"] is None
-    assert capsys.readouterr().out.count("planted fault") == 1
+    assert capsys.readouterr().out.count("planted fault") == 2
 
 
 @on_950
@@ -108,9 +110,10 @@ def test_a_wrong_result_lists_the_vendors_operators(verify, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["layout NZ of mxfp4, c0 64", "mla bfloat16 weights, bfloat16", "quantize mxfp8 from bfloat16"]
 )
-def test_watching_does_not_make_a_check_fail(name):
+def test_a_watched_check_passes_and_keeps_the_devices_tiles(name):
     check = next(check for check in SUITES[name.split()[0]]() if name in check.name)
-    with Watch(torch.device("npu:0"), lambda _: None) as watch:
+    watch = Watch(torch.device("npu:0"), lambda _: None)
+    with unnoticed(watch):
         check.run(torch.device("npu:0"), mx.backend("npu"))
     assert watch.vendor_calls and ("FRACTAL_NZ" in str(watch.vendor_calls) or "layout" not in name)
 
@@ -121,6 +124,7 @@ def test_a_lost_device_is_noted_when_there_is_no_new_process(verify, monkeypatch
     assert "no longer answers" in verify("planted")[1]["causes"][0]["note"]
 
 
+@pytest.mark.filterwarnings("ignore::mxarray.FallbackWarning")
 def test_compare_measures_a_layer_on_the_device(capsys, calls):
     options = ["compare", "--tokens", "64", "--repeats", "1", "--recipe", "int8"]
     assert main([*options, "--device", "npu"]) == 0

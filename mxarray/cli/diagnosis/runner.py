@@ -15,6 +15,7 @@ from mxarray.cli.diagnosis.journal import Journal
 from mxarray.cli.diagnosis.report import Report, Result, Running, record
 from mxarray.cli.diagnosis.watch import Watch
 from mxarray.cli.verification.check import Check, Departure, Mismatch
+from mxarray.core.torch_internals import unnoticed
 
 _PASSED = "It did not fail again with a wait after each operator, so it may depend on timing."
 _LOST = "The device no longer answers in this process, so an earlier fault may be the real cause."
@@ -99,12 +100,12 @@ def _attempt(
 
 def _diagnose(check: Check, target: Target, first: Result, journal: Journal) -> causes.Cause:
     watch, second = Watch(target.device, journal.announce), dict(first)
-    error = _attempt(check, target, second, watch)
+    error = _attempt(check, target, second, unnoticed(watch))
     if error is None:
         return causes.cause(first["detail"], vendor_calls=watch.vendor_calls, note=_PASSED)
     call = watch.culprit(error)
-    if call is not None and not call["operator"].startswith("mxarray::"):
+    if call is not None:
         return causes.cause(second["detail"], call)
     frames = calls.own_frames(reversed(traceback.extract_tb(error.__traceback__)))
     frame = next(iter(frames), None) if not isinstance(error, Mismatch) else None
-    return causes.cause(second["detail"], call, frame, watch.vendor_calls)
+    return causes.cause(second["detail"], None, frame, watch.vendor_calls)

@@ -9,11 +9,11 @@ import torch
 
 from mxarray.cli import devices
 from mxarray.cli.diagnosis import calls
-from mxarray.core.torch_internals import DispatchMode, Operator, call_composite, tree_leaves
+from mxarray.core.torch_internals import DispatchMode, Operator, tree_leaves
 
 
 class Watch(DispatchMode):
-    """Autograd carries the mode to the thread of a backward pass.
+    """Enter it with `unnoticed`. Autograd carries the mode to the thread of a backward pass.
 
     `announce` gets each call on the device before it starts, in case the process does not survive it.
     """
@@ -23,12 +23,11 @@ class Watch(DispatchMode):
         self._device, self._announce = device, announce
         self._thread = threading.get_ident()
         self._raised: list[tuple[Exception, calls.Call]] = []
-        self._open: list[calls.Call | None] = [None]
         self.vendor_calls: list[calls.Call] = []
         """The distinct calls in the namespace `npu`, in order."""
 
     def culprit(self, error: BaseException | None) -> calls.Call | None:
-        """The innermost call that raised `error`, or one that `error` was raised from."""
+        """The call that raised `error`, or one that `error` was raised from."""
         while error is not None:
             for raised, call in self._raised:
                 if raised is error:
@@ -49,23 +48,16 @@ class Watch(DispatchMode):
         call = calls.describe(func, args, kwargs, self._stack())
         if func.namespace == "npu" and call not in self.vendor_calls:
             self.vendor_calls.append(call)
-        self._open.append(call)
+        devices.synchronize(self._device)  # a launch that is no torch operator must not be blamed on this one
         self._announce(call)
         try:
-            # A mode is off inside the operator that it handles, and the library's operators hold all the
-            # vendor's. The CPU kernels call none, and need memory that no mode is watching.
-            if func.namespace == "mxarray" and self._device.type != "cpu":
-                with self:
-                    result = call_composite(func, args, kwargs)
-            else:
-                result = func(*args, **kwargs)
+            result = func(*args, **kwargs)
             devices.synchronize(self._device)
         except Exception as error:
             self._raised.append((error, call))
             raise
         finally:
-            self._open.pop()
-            self._announce(self._open[-1])
+            self._announce(None)
         return result
 
     def _is_there(self, value: object) -> bool:
