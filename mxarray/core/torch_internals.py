@@ -1,6 +1,7 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -114,9 +115,20 @@ def named_arguments(
     }
 
 
-def call_composite(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    """Run an operator's CompositeExplicitAutograd kernel. A dispatch mode sees only the calls inside it."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+@contextlib.contextmanager
+def unnoticed(mode: DispatchMode) -> Iterator[None]:
+    """Enter a mode that only observes, and hide it from `is_concrete` in every thread.
+
+    The library then makes the very calls that it makes without a mode. Otherwise it would wrap them in its
+    opaque operators, and keep NZ tiles as ordinary bytes.
+    """
+    depth = torch._C._len_torch_dispatch_stack
+    with mode:
+        torch._C._len_torch_dispatch_stack = lambda: max(depth() - 1, 0)
+        try:
+            yield
+        finally:
+            torch._C._len_torch_dispatch_stack = depth
 
 
 def running_autograd_node() -> str | None:
