@@ -22,7 +22,7 @@ def parts(q: QuantizedTensor, batch: Sequence[int]) -> tuple[kernels.Parts, spec
     data, scales = (launch.matrices(part, batch) for part in (q.data, q.scales))
     padded = packing.padding(q.shape[-1], q.format.element.storage_bits) > 0
     return (
-        kernels.Parts(data, q.data.shape[-1], scales, global_scale),
+        kernels.Parts(*data, *scales, q.data.shape[-1], global_scale),
         specs.Stored(specs.blocks(q.format, q.axis, is_grouped), is_grouped, transposed, padded),
     )
 

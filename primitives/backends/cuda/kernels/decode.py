@@ -13,9 +13,17 @@ _HUGE = tl.constexpr(2.0**127)
 
 
 class Parts(NamedTuple):
-    data: Matrices
+    """The `Matrices` of codes and of scales, spelled out: Triton 3.6 loses the constants of nested tuples."""
+
+    data: Any
+    data_matrix_stride: int
+    data_row_stride: int
+    data_column_stride: int
+    scales: Any
+    scale_matrix_stride: int
+    scale_row_stride: int
+    scale_column_stride: int
     width: int
-    scales: Matrices
     global_scale: Any
 
 
@@ -24,12 +32,16 @@ def _load(
     q: tl.tuple, at: tl.tuple, columns: tl.tensor, S: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The elements, which are zero outside the group and the matrix, and each block's scale byte."""
-    tile = codes.load(q.data, at, q.width, S.blocks.codes.storage_bits, HEIGHT, WIDTH)
+    B: tl.constexpr = S.blocks
+    E: tl.constexpr = B.codes
+    data = Matrices(q.data, q.data_matrix_stride, q.data_row_stride, q.data_column_stride)
+    grid = Matrices(q.scales, q.scale_matrix_stride, q.scale_row_stride, q.scale_column_stride)
+    tile = codes.load(data, at, q.width, E.storage_bits, HEIGHT, WIDTH)
     if S.padded:
         tile = tl.where((at.left + tl.arange(0, WIDTH) < columns)[None, :], tile, 0)
-    row, column, inside = scales.positions(at, at.live_end, columns, S.blocks, HEIGHT, WIDTH)
-    byte = tl.load(tiles.addresses(q.scales, at.matrix, row, column), inside, 0).to(tl.int32)
-    return codes.decode(tile, S.blocks.codes), byte
+    row, column, inside = scales.positions(at, at.live_end, columns, B, HEIGHT, WIDTH)
+    byte = tl.load(tiles.addresses(grid, at.matrix, row, column), inside, 0).to(tl.int32)
+    return codes.decode(tile, E), byte
 
 
 @triton.jit
@@ -52,7 +64,7 @@ def exact(
 ) -> tl.tensor:
     """The reference's float32 values."""
     elements, byte = _load(q, at, columns, S, HEIGHT, WIDTH)
-    scale = scales.decode(byte, S.blocks)
+    scale = scales.decode(byte, S.blocks.is_mx)
     if q.global_scale is not None:
         scale = saturate(scale * global_scale(q, at, groups, S), LARGEST)
     values = elements * scales.spread(scale, HEIGHT, WIDTH)
@@ -78,7 +90,7 @@ def for_tensor_cores(
         elements *= scales.spread(tl.where(tiny, _HUGE, 1.0), HEIGHT, WIDTH)
         scale = tl.where(tiny, _HUGE, from_bits(byte << 23))  # infinite for NaN's byte
     else:
-        scale = scales.decode(byte, S.blocks)
+        scale = scales.decode(byte, S.blocks.is_mx)
     return elements * scales.spread(scale, HEIGHT, WIDTH)
 
 

@@ -79,24 +79,27 @@ def _store_global_scale(tiling: tl.tuple, at: tl.tuple, job: tl.tuple, Q: tl.con
 def _quantize(source: tl.tensor, tiling: tl.tuple, at: tl.tuple, job: tl.tuple, Q: tl.constexpr) -> None:
     HEIGHT: tl.constexpr = source.shape[0]
     WIDTH: tl.constexpr = source.shape[1]
+    B: tl.constexpr = Q.blocks
+    E: tl.constexpr = B.codes
+    ROUNDING: tl.constexpr = Q.rounding
     x = _values(source, tiling, at, job, Q)
-    amax = scales.block_maxima(size_bits(x), Q.blocks)
+    amax = scales.block_maxima(size_bits(x), B)
     # Rows past the last group have scales only if each row has its own.
-    end = at.live_end if Q.blocks.restart else at.end
-    row, column, inside = scales.positions(at, end, tiling.columns, Q.blocks, HEIGHT, WIDTH)
+    end = at.live_end if B.restart else at.end
+    row, column, inside = scales.positions(at, end, tiling.columns, B, HEIGHT, WIDTH)
     index = (at.matrix * job.scale_rows + row)[:, None] * job.scale_columns + column[None, :]
     wanted = tl.load(job.wanted + index, inside & (at.top < at.live_end), 0.0) if Q.is_given else None
-    if Q.blocks.is_mx:
+    if B.is_mx:
         byte, multiplier = scales.powers_of_two(amax, wanted, Q)
     else:
         encode, global_scale = _global_scales(tiling, at, job, Q)
         byte, multiplier = scales.two_level(amax, wanted, encode, global_scale, Q)
     tl.store(job.scales + index, byte.to(tl.uint8), inside)
 
-    draws = noise.draws(job.key, tiling, at, Q.axis, HEIGHT, WIDTH) if Q.rounding == "stochastic" else None
-    result = codes.encode(x, scales.spread(multiplier, HEIGHT, WIDTH), draws, Q.blocks.codes, Q.rounding)
+    draws = noise.draws(job.key, tiling, at, Q.axis, HEIGHT, WIDTH) if ROUNDING == "stochastic" else None
+    result = codes.encode(x, scales.spread(multiplier, HEIGHT, WIDTH), draws, E, ROUNDING)
     data = Matrices(job.data, tl.cast(tiling.rows, tl.int64) * job.width, job.width, 1)
-    codes.store(data, at, job.width, result, Q.blocks.codes.storage_bits)
+    codes.store(data, at, job.width, result, E.storage_bits)
 
 
 @triton.jit

@@ -75,11 +75,11 @@ def _power(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode(byte: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    if B.is_mx:
+def decode(byte: tl.tensor, IS_MX: tl.constexpr) -> tl.tensor:
+    if IS_MX:
         result = from_bits(tl.where(byte == _NAN_SCALE, NAN_BITS, _power(byte)))
     else:
-        result = codes.decode(byte, _E4M3.value)
+        result = codes.decode(byte, _E4M3)
     return result
 
 
@@ -115,5 +115,5 @@ def two_level(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Like `powers_of_two`, in the operation order of the reference."""
     scale = wanted * encode if Q.is_given else from_bits(amax) * (encode * Q.inverse_target)
-    byte = codes.nearest(tl.minimum(tl.where(scale > 0, scale, 0.0), _E4M3.value.largest), _E4M3.value)
-    return byte, saturate(quotient(1.0, codes.decode(byte, _E4M3.value) * global_scale), LARGEST)
+    byte = codes.nearest(tl.minimum(tl.where(scale > 0, scale, 0.0), _E4M3.value.largest), _E4M3)
+    return byte, saturate(quotient(1.0, codes.decode(byte, _E4M3) * global_scale), LARGEST)
