@@ -52,7 +52,15 @@ def test_that_check_catches_a_key_on_the_host(launches):
 def test_both_copies_of_an_operand_come_from_the_same_reads(launches, name, reads):
     planning.step(getattr(mx.recipes, name), *planning.layer())
     names = [launch.name for launch in launches if launch.name != "assign_slots"]
-    assert names == [*reads, *reads, "product", *reads, "product", "product"]
+    product = ["stage", "stage", "product"]
+    assert names == [*reads, *reads, *product, *reads, *product, *product]
+
+
+def test_a_product_with_few_rows_decodes_in_registers(launches):
+    w = mx.quantize(blank(4096, 4096), mx.mxfp4).mT
+    launches.clear()
+    mx.matmul(blank(16, 4096), w)
+    assert [launch.name for launch in launches] == ["product"]
 
 
 @pytest.mark.parametrize("size", [16, 256])

@@ -8,6 +8,7 @@ from mxarray.cli import modes
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import evolve
 from mxarray.primitives.backends import selection
+from mxarray.primitives.backends.cuda import products
 from mxarray.primitives.backends.cuda.kernels import decode
 from tests.helpers import assert_equal, assert_product, decoded, spans, varied
 
@@ -28,6 +29,20 @@ def _dirty_results(monkeypatch):
     """An element that no kernel writes must show."""
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *a, **k: empty(*a, **k).fill_(77))
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """Small products decode their operands beforehand, as large ones do, and into dirty memory."""
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(products, "STAGE_ABOVE", 0)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(77))
+
+
+@pytest.fixture(params=["in registers", "staged"])
+def each_way(request):
+    if request.param == "staged":
+        request.getfixturevalue("staged")
 
 
 def exact(a, b, groups):
@@ -78,7 +93,7 @@ def test_each_form(device, pair, form, flipped, dtype):
 
 
 @pytest.mark.parametrize("form", modes.FORMS)
-def test_several_tiles_along_every_axis(device, form):
+def test_several_tiles_along_every_axis(device, each_way, form):
     check(device, *modes.operands(modes.Mode("", mx.nvfp4, mx.mxfp8, 0), form, bfloat16, (300, 130, 140)))
 
 
@@ -89,7 +104,7 @@ def test_plain_operands_are_not_rounded_to_bfloat16(device, dtype):
     check(device, a, quantized(b, mx.nvfp4, -2))
 
 
-def test_batches_broadcast_and_take_a_bias(device):
+def test_batches_broadcast_and_take_a_bias(device, each_way):
     a, b = quantized(varied(2, 1, 5, 40), mx.nvfp4), quantized(varied(3, 40, 7), mx.nvfp4, -2)
     check(device, a, b, dtype=torch.float16, bias=bfloat16(3, 1, 7))
     check(device, bfloat16(2, 40, 5).mT, b[1], bias=varied(7))
@@ -109,7 +124,7 @@ def test_nothing_to_sum_and_nothing_to_return(device):
 
 
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.nvfp4, None], ids=str)
-def test_nan_stays_in_its_group_and_rows_past_the_last_do_nothing(device, format):
+def test_nan_stays_in_its_group_and_rows_past_the_last_do_nothing(device, each_way, format):
     x, dy, w, groups = (
         bfloat16(50, 20),
         bfloat16(50, 9),
@@ -122,7 +137,7 @@ def test_nan_stays_in_its_group_and_rows_past_the_last_do_nothing(device, format
 
 
 @pytest.mark.parametrize("format", [mx.mxfp8_e5m2, mx.mxint8, mx.nvfp4], ids=str)
-def test_tiny_values_times_huge_ones(device, format):
+def test_tiny_values_times_huge_ones(device, each_way, format):
     size = 2.0**-100 if format.is_two_level else 2.0**-133
     a, b = quantized(varied(5, 40) * size, format), quantized(varied(40, 6) * 2.0**118, format, -2)
     check(device, a, b)
@@ -188,7 +203,7 @@ def test_the_gradients_of_a_quantized_product(device):
     ],
     ids=str,
 )
-def test_a_training_step(device, name, counts):
+def test_a_training_step(device, staged, name, counts):
     groups = counts and mx.Groups.from_counts(counts)
     tensors = bfloat16(64, 48), bfloat16(*[3] * bool(counts), 32, 48), bfloat16(64, 32)
 

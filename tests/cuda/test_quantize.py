@@ -9,7 +9,7 @@ import mxarray as mx
 from mxarray.core.encoding import Given
 from mxarray.core.groups import wrap_ends
 from mxarray.primitives.backends import selection
-from mxarray.primitives.backends.cuda import launch
+from mxarray.primitives.backends.cuda import decode, launch, quantize
 from mxarray.transforms.quantization import encoding_of
 from tests.helpers import DTYPES, PRESETS, assert_equal, assert_same_bytes, every_bfloat16, varied
 
@@ -97,7 +97,9 @@ def test_every_code_decodes_under_extreme_scales(device, format):
 
 def test_every_bfloat16(device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(launch, "TILE", 1 << 16)  # the interpreter's time goes by the tile
+        # The interpreter's time goes by the tile.
+        monkeypatch.setattr(quantize, "TALL_TILE", launch.Tile(32, 2048, 16))
+        monkeypatch.setattr(decode, "TILE", launch.Tile(32, 2048, 16))
     check(device, every_bfloat16().view(30, -1), both_axes(mx.mxfp8), decode=[torch.bfloat16])
 
 
@@ -118,6 +120,10 @@ def test_batches_vectors_strides_and_nothing(device, format):
     check(device, varied(70), [(quantizer, -1, KEY)], decode=[torch.float32])
     check(device, varied(1, 1).expand(3, 5), both_axes(quantizer))
     check(device, varied(0, 8), both_axes(quantizer), [0, 0], [torch.float32])
+
+
+def test_six_bit_rows_of_whole_words(device):
+    check(device, varied(35, 144), both_axes(mx.mxfp6_e2m3), [33])
 
 
 def test_a_leading_axis_and_a_lazy_negation(device):

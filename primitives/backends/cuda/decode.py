@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from mxarray.core import packing
+from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, stored
 from mxarray.primitives.backends.cuda import launch, specs
 from mxarray.primitives.backends.cuda.kernels import decode as kernels
 from mxarray.primitives.layouts import plain
+
+TILE = launch.Tile(32, 128, 4)
 
 
 def parts(q: QuantizedTensor, batch: Sequence[int]) -> tuple[kernels.Parts, specs.Stored]:
@@ -27,11 +31,25 @@ def parts(q: QuantizedTensor, batch: Sequence[int]) -> tuple[kernels.Parts, spec
     )
 
 
+def _run(kernel: Any, q: QuantizedTensor, groups: Groups | None, out: torch.Tensor, *constants: Any) -> None:
+    source, spec = parts(q, q.shape[:-2])
+    tile = launch.fitted(TILE, q.shape[-2], spec.blocks.height, spec.blocks.width)
+    tiling, programs = launch.tiling(q.shape, groups, tile)
+    arguments = (source, spec, launch.matrices(out), tiling, *constants, tile.height, tile.width)
+    launch.run(kernel, programs, q.device, *arguments, num_warps=tile.warps)
+
+
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     out = q.data.new_empty(q.shape, dtype=dtype)
-    source, spec = parts(q, q.shape[:-2])
-    tile = launch.tile_shape(q.shape[-2], spec.blocks.height, max(spec.blocks.width, 4))
-    tiling, programs = launch.tiling(q.shape, q.groups, *tile)
-    arguments = (source, spec, launch.matrices(out), tiling, torch.finfo(dtype).max, *tile)
-    launch.run(kernels.dequantize, programs, q.device, *arguments, num_warps=launch.warps(*tile))
+    _run(kernels.dequantize, q, q.groups, out, torch.finfo(dtype).max)
+    return out
+
+
+def staged(q: QuantizedTensor) -> torch.Tensor:
+    """`kernels.for_tensor_cores` of all of `q`, in bfloat16. Rows past the last group are arbitrary."""
+    if q.transposed:
+        return staged(q.mT).mT
+    out = q.data.new_empty(q.shape, dtype=torch.bfloat16)
+    restart = specs.blocks(q.format, q.axis, q.groups is not None).restart
+    _run(kernels.stage, q, q.groups if restart else None, out)
     return out

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +13,18 @@ from mxarray.core.torch_internals import materialized
 from mxarray.primitives.backends.cuda.kernels import tiles
 from mxarray.primitives.backends.cuda.kernels.tiles import Matrices, Tiling
 
-TILE = 4096
-"""The elements that one program quantizes, decodes or rotates, unless its blocks need more."""
-
 _MOST_PROGRAMS = 2**31 - 1
 _SLOTS_AT_ONCE = 64
+_LEAST_WIDTH = 16  # 6-bit codes fill whole words
+_LEAST_SHARED_BYTES = 99 * 1024  # of any card from compute capability 8.0 on
+
+
+class Tile(NamedTuple):
+    """What one program works on, and its number of warps. All are powers of two."""
+
+    height: int
+    width: int
+    warps: int
 
 
 def run(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
@@ -42,14 +49,19 @@ def matrices(x: torch.Tensor, batch: Sequence[int] | None = None) -> Matrices:
     return Matrices(stack, stack.stride(0) if len(stack) > 1 else 0, *stack.stride()[1:])
 
 
-def tile_shape(rows: int, least_height: int, least_width: int) -> tuple[int, int]:
-    """Powers of two. A tile is no taller than a short matrix needs."""
-    height = max(least_height, min(1 if rows == 1 else 32, TILE // least_width))
-    return height, max(least_width, TILE // height)
+def fitted(tile: Tile, rows: int, least_height: int, least_width: int) -> Tile:
+    """`tile`, reshaped or grown to hold whole blocks. A vector gets a flat one."""
+    size = tile.height * tile.width
+    height = max(least_height, min(1 if rows == 1 else tile.height, size // least_width))
+    width = max(least_width, size // height, _LEAST_WIDTH)
+    return Tile(height, width, min(tile.warps * height * width // size, 16))
 
 
-def warps(height: int, width: int) -> int:
-    return min(4 * height * width // TILE, 16)
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that one program may have."""
+    if device.type != "cuda":
+        return _LEAST_SHARED_BYTES
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 
 def slot_table(groups: Groups, rows: int, height: int, slots: int) -> torch.Tensor:
@@ -60,9 +72,9 @@ def slot_table(groups: Groups, rows: int, height: int, slots: int) -> torch.Tens
     return table
 
 
-def tiling(shape: Sequence[int], groups: Groups | None, height: int, width: int) -> tuple[Tiling, int]:
+def tiling(shape: Sequence[int], groups: Groups | None, tile: Tile) -> tuple[Tiling, int]:
     """How a stack of matrices is cut, and the number of programs."""
-    rows, columns = shape[-2:]
+    (rows, columns), (height, width, _) = shape[-2:], tile
     if groups is None:
         result = Tiling(None, rows, columns, -(-rows // height), 1)
     else:

@@ -10,9 +10,27 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives import factors
 from mxarray.primitives.backends.cuda import decode, launch
 from mxarray.primitives.backends.cuda.kernels import products as kernels
+from mxarray.primitives.backends.cuda.kernels.tiles import Matrices
 
-_WIDTH = 128
+STAGE_ABOVE = 128
+"""Operands are decoded beforehand if the result, or its mean group, has more rows and columns than this."""
+
+STAGED_TILE = launch.Tile(128, 256, 8)
+
 _DEPTHS = {"bfloat16": 64, "tf32": 32, "float32": 16}
+
+
+def _tile(rows: int, columns: int, is_staged: bool) -> launch.Tile:
+    if not is_staged:
+        return launch.Tile(128, 128, 8) if rows > 64 else launch.Tile(64, 128, 4)
+    return STAGED_TILE
+
+
+def _stages(tile: launch.Tile, is_staged: bool, device: torch.device) -> int:
+    """How many steps of the sum are in shared memory at a time."""
+    if not is_staged or tile.height == tile.width:
+        return 3
+    return min(launch.shared_bytes(device) // ((tile.height + tile.width) * _DEPTHS["bfloat16"] * 2), 4)
 
 
 def _precision(a: Operand, b: Operand) -> str:
@@ -28,6 +46,10 @@ def _operand(x: Operand, batch: Sequence[int]) -> tuple[Any, Any]:
     return decode.parts(x, batch) if isinstance(x, QuantizedTensor) else (launch.matrices(x, batch), None)
 
 
+def _staged(x: Operand, batch: Sequence[int]) -> Matrices:
+    return launch.matrices(decode.staged(x) if isinstance(x, QuantizedTensor) else x, batch)
+
+
 def _multiply(
     a: Operand,
     b: Operand,
@@ -39,26 +61,28 @@ def _multiply(
 ) -> torch.Tensor:
     if out.numel() == 0:
         return out
-    height = 128 if out.shape[-2] > 64 * (1 if row_groups is None else len(row_groups)) else 64
-    tiling, programs = launch.tiling(out.shape, row_groups, height, _WIDTH)
-    precision = _precision(a, b)
+    rows, precision = out.shape[-2] // (1 if row_groups is None else len(row_groups)), _precision(a, b)
+    is_staged = precision == "bfloat16" and min(rows, out.shape[-1]) > STAGE_ABOVE
+    tile = _tile(rows, out.shape[-1], is_staged)
+    tiling, programs = launch.tiling(out.shape, row_groups, tile)
     launch.run(
         kernels.product,
         programs,
         out.device,
         *_operand(a, batches[0]),
         *_operand(b, batches[1]),
+        *(map(_staged, (a, b), batches) if is_staged else (None, None)),
         None if bias is None else launch.matrices(bias.expand(out.shape)),
         launch.matrices(out),
         tiling,
         spans,
         a.shape[-1],
         precision,
-        height,
-        _WIDTH,
+        tile.height,
+        tile.width,
         _DEPTHS[precision],
-        num_warps=height // 16,
-        num_stages=3,
+        num_warps=tile.warps,
+        num_stages=_stages(tile, is_staged, out.device),
     )
     return out
 

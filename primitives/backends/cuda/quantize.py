@@ -17,7 +17,12 @@ from mxarray.primitives.backends.cuda import launch, specs
 from mxarray.primitives.backends.cuda.kernels import quantize as kernels
 from mxarray.primitives.backends.reference.scales import prescale_correction
 
+FLAT_TILE = launch.Tile(32, 128, 4)
+TALL_TILE = launch.Tile(32, 64, 1)
+ROTATING_TILE = launch.Tile(32, 64, 1)
+
 _LARGEST_SHARED_TILE = 128 * 128
+_BYTES_PER_LOAD = 32 * 16  # of a warp
 
 
 class _Plan:
@@ -44,28 +49,36 @@ class _Plan:
             None if part is None else part.contiguous() for part in (given.scale, given.key, given.signs)
         )
         rows, columns = scales.shape[-2:]
+        units = data.view(torch.int32) if format.element.storage_bits == 6 and width % 4 == 0 else data
         self.buffers = kernels.Buffers(
-            data, width, scales, rows, columns, amax, global_scale, wanted, key, signs
+            units, units.shape[-1], scales, rows, columns, amax, global_scale, wanted, key, signs
         )
         self.result = assemble(data, scales, format, encoding.axis, x, groups, global_scale=global_scale)
 
 
-def _tile_shape(x: torch.Tensor, plans: Sequence[_Plan]) -> tuple[int, int]:
-    return launch.tile_shape(x.shape[-2], max(p.height for p in plans), max(p.width for p in plans))
+def _tile(x: torch.Tensor, plans: Sequence[_Plan]) -> launch.Tile:
+    height, width = max(plan.height for plan in plans), max(plan.width for plan in plans)
+    if any(plan.spec.rotation for plan in plans):
+        tile = ROTATING_TILE
+    else:
+        tile = FLAT_TILE if height == 1 else TALL_TILE
+    return launch.fitted(tile, x.shape[-2], height, width)
 
 
 def _run(x: torch.Tensor, groups: Groups | None, plans: Sequence[_Plan]) -> None:
-    height, width = _tile_shape(x, plans)
+    height, width, warps = tile = _tile(x, plans)
     if len(plans) == 2 and height * width > _LARGEST_SHARED_TILE:
         for plan in plans:
             _run(x, groups, [plan])
         return
-    tiling, programs = launch.tiling(x.shape, groups, height, width)
+    tiling, programs = launch.tiling(x.shape, groups, tile)
     second = (plans[1].buffers, plans[1].spec) if len(plans) == 2 else (None, None)
-    arguments = (launch.matrices(x), tiling, plans[0].buffers, plans[0].spec, *second, height, width)
+    loads = height * width * x.element_size() // (warps * _BYTES_PER_LOAD)
+    run = min(loads, height) if any(plan.height > 1 for plan in plans) else 1
+    arguments = (launch.matrices(x), tiling, plans[0].buffers, plans[0].spec, *second, run, height, width)
     if any(plan.buffers.amax is not None for plan in plans):
-        launch.run(kernels.measure, programs, x.device, *arguments, num_warps=launch.warps(height, width))
-    launch.run(kernels.quantize, programs, x.device, *arguments, num_warps=launch.warps(height, width))
+        launch.run(kernels.measure, programs, x.device, *arguments, num_warps=warps)
+    launch.run(kernels.quantize, programs, x.device, *arguments, num_warps=warps)
 
 
 def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:

@@ -12,21 +12,22 @@ _DRAWS = tl.constexpr(2.0**noise.BITS)
 
 
 @triton.jit
-def _binade(size: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The exponent bits of the binade that each size rounds in, and `first`: code = first + size / step."""
+def _binade(size: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The float32 exponent field of the binade that each size rounds in."""
     if E.is_integer:
-        exponent = E.lowest_binade << 23
+        field = tl.full(size.shape, E.lowest_binade, tl.int32)
     else:
-        exponent = tl.maximum(bits_of(size) & INFINITY_BITS, E.lowest_binade << 23)
-    return exponent, (exponent >> 23 - E.mantissa_bits) - (E.lowest_binade << E.mantissa_bits)
+        field = tl.maximum(bits_of(size) >> 23, E.lowest_binade)
+    return field
 
 
 @triton.jit
-def nearest(size: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The codes of magnitudes within the element's range."""
-    exponent, first = _binade(size, E)
+def nearest(size: tl.tensor, offset: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The codes of magnitudes within the element's range, plus an even `offset`."""
     # The sum's last place is one step, so the addition rounds, and its low bits are the code.
-    return bits_of(size + from_bits(exponent + first + (23 - E.mantissa_bits << 23))) & 255
+    BIAS: tl.constexpr = (23 - E.mantissa_bits << 23) - (E.lowest_binade << E.mantissa_bits)
+    addend = _binade(size, E) * ((1 << 23) + (1 << E.mantissa_bits)) + (offset + BIAS)
+    return bits_of(size + from_bits(addend)) & 255
 
 
 @triton.jit
@@ -39,11 +40,14 @@ def encode(
         size = tl.minimum(tl.abs(x) * multiplier, E.largest)
     else:
         size = tl.minimum(tl.abs(x) * multiplier, tl.where(negative, E.largest_negative, E.largest))
+    # Sums and products, where masks and shifts would do: a card runs those at half the rate.
+    sign = 0 if E.is_integer or E.specials == "fnuz" else (bits_of(x) >> 31) * -(1 << E.bits - 1)
     if ROUNDING == "nearest":
-        code = nearest(size, E)
+        code = nearest(size, sign, E)
     else:
-        exponent, first = _binade(size, E)
-        steps = size * from_bits((127 << 23) - exponent + (127 + E.mantissa_bits << 23))
+        field = _binade(size, E)
+        first = (field - E.lowest_binade) * (1 << E.mantissa_bits) + sign
+        steps = size * from_bits((254 + E.mantissa_bits - field) * (1 << 23))
         if ROUNDING == "stochastic":  # in fixed point, the draw carries as often as the fraction says
             code = first + ((steps * _DRAWS).to(tl.int32) + draws >> _NOISE_BITS)
         else:
@@ -56,8 +60,6 @@ def encode(
         code = tl.where(negative, -code, code) & (1 << E.bits) - 1
     elif E.specials == "fnuz":
         code = tl.where(negative & (code != 0), code | 1 << E.bits - 1, code)
-    else:
-        code = code | (bits_of(x) >> 32 - E.bits & 1 << E.bits - 1)
     return tl.where(multiplier == multiplier, code, 0)
 
 
@@ -87,7 +89,7 @@ def decode(codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store(data: tl.tuple, at: tl.tuple, width: tl.tensor, codes: tl.tensor, BITS: tl.constexpr) -> None:
-    """Pack a tile into rows of `width` bytes."""
+    """Pack a tile into rows of `width` bytes, or of as many words for 6-bit codes in int32."""
     HEIGHT: tl.constexpr = codes.shape[0]
     WIDTH: tl.constexpr = codes.shape[1]
     row = at.top + tl.arange(0, HEIGHT)
@@ -98,9 +100,20 @@ def store(data: tl.tuple, at: tl.tuple, width: tl.tensor, codes: tl.tensor, BITS
         wanted = column < width
     elif BITS == 4:
         low, high = tl.split(tl.reshape(codes, (HEIGHT, WIDTH // 2, 2)))
-        packed = low | high << 4
+        packed = low + high * 16
         column = left + tl.arange(0, WIDTH // 2)
         wanted = column < width
+    elif data.start.dtype.element_ty == tl.int32:  # three words and an idle lane for 16 codes
+        even, odd = tl.split(tl.reshape(codes, (HEIGHT, WIDTH // 2, 2)))
+        even, odd = tl.split(tl.reshape(even + odd * 64, (HEIGHT, WIDTH // 4, 2)))
+        even, odd = tl.split(tl.reshape(even + odd * 4096, (HEIGHT, WIDTH // 16, 2, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        words = tl.join(tl.join(a + (b << 24), (c >> 16) + (d << 8)), tl.join((b >> 8) + (c << 16), d))
+        packed = tl.reshape(words, (HEIGHT, WIDTH // 4))
+        index = tl.arange(0, WIDTH // 4)
+        column = left // 4 + index // 4 * 3 + index % 4
+        wanted = (column < width) & (index % 4 < 3)
     else:  # four lanes for each unit of three bytes
         lane = tl.arange(0, 4)[None, None, :]
         units = tl.sum(tl.reshape(codes, (HEIGHT, WIDTH // 4, 4)) << 6 * lane, 2, keep_dims=True)
@@ -109,7 +122,7 @@ def store(data: tl.tuple, at: tl.tuple, width: tl.tensor, codes: tl.tensor, BITS
         column = left + index // 4 * 3 + index % 4
         wanted = (column < width) & (index % 4 < 3)
     inside = (row < at.end)[:, None] & wanted[None, :]
-    tl.store(tiles.addresses(data, at.matrix, row, column), packed.to(tl.uint8), inside)
+    tl.store(tiles.addresses(data, at.matrix, row, column), packed.to(data.start.dtype.element_ty), inside)
 
 
 @triton.jit

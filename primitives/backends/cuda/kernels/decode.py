@@ -108,3 +108,14 @@ def dequantize(
     if at.top < at.end:
         values = exact(q, at, tiling.columns, tiling.groups, S, LIMIT, HEIGHT, WIDTH)
         tiles.store(out, at, tiling.columns, narrow(values, out.start.dtype.element_ty))
+
+
+@triton.jit
+def stage(
+    q: tl.tuple, S: tl.constexpr, out: tl.tuple, tiling: tl.tuple, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Write out `for_tensor_cores`, for a product that would otherwise decode each tile many times."""
+    at = tiles.locate(tiling, HEIGHT, WIDTH)
+    if at.top < at.live_end:
+        values = for_tensor_cores(q, at, tiling.columns, S, HEIGHT, WIDTH)
+        tiles.store(out, at, tiling.columns, narrow(values, tl.bfloat16))

@@ -1,4 +1,4 @@
-"""The matrix product. Operands are decoded in registers, so it needs no block-scaled hardware.
+"""The matrix product. Operands are decoded in registers or beforehand, so it needs no block-scaled hardware.
 
 Tensor cores take the values in a narrow type. Any value that would not be exact there makes its sums
 infinite or NaN, and a tile with such a sum is done again in float32.
@@ -13,7 +13,7 @@ from mxarray.primitives.backends.cuda.kernels import decode, floats, tiles
 from mxarray.primitives.backends.cuda.kernels.floats import INFINITY_BITS, LARGEST, TINY, narrow, widen
 from mxarray.primitives.backends.cuda.kernels.tiles import Place
 
-_FLOAT32_DEPTH = tl.constexpr(16)
+_PIECE, _FLOAT32_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
 class Work(NamedTuple):
@@ -146,11 +146,37 @@ def _work(tiling: tl.tuple, at: tl.tuple, spans: tl.tensor, depth: tl.tensor) ->
 
 
 @triton.jit
+def _again(
+    a: tl.tuple,
+    A: tl.constexpr,
+    b: tl.tuple,
+    B: tl.constexpr,
+    bias: tl.tuple,
+    out: tl.tuple,
+    tiling: tl.tuple,
+    at: tl.tuple,
+    spans: tl.tensor,
+    depth: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The tile in float32. It goes in pieces, so that this rare path does not set the register count."""
+    for down in range(0, tl.minimum(at.end - at.top, HEIGHT), _PIECE):
+        for across in range(0, tl.minimum(tiling.columns - at.left, WIDTH), _PIECE):
+            piece = Place(at.matrix, at.group, at.start, at.end, at.live_end, at.top + down, at.left + across)
+            work = _work(tiling, piece, spans, depth)
+            sums = _sums(a, A, b, B, work, "float32", _PIECE, _PIECE, _FLOAT32_DEPTH)
+            _finish(sums, bias, out, piece, tiling.columns)
+
+
+@triton.jit
 def product(
     a: tl.tuple,
     A: tl.constexpr,
     b: tl.tuple,
     B: tl.constexpr,
+    staged_a: tl.tuple,
+    staged_b: tl.tuple,
     bias: tl.tuple,
     out: tl.tuple,
     tiling: tl.tuple,
@@ -161,11 +187,17 @@ def product(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """An operand is `decode.Parts` with its `specs.Stored`, or `Matrices` with None."""
+    """An operand is `decode.Parts` with its `specs.Stored`, or `Matrices` with None.
+
+    The staged operands are None, or both are the `Matrices` that tensor cores take in their place.
+    """
     at = tiles.locate(tiling, HEIGHT, WIDTH)
     if at.top < at.end:
         work = _work(tiling, at, spans, depth)
-        sums = _sums(a, A, b, B, work, PRECISION, HEIGHT, WIDTH, DEPTH)
+        if staged_a is None:
+            sums = _sums(a, A, b, B, work, PRECISION, HEIGHT, WIDTH, DEPTH)
+        else:
+            sums = _sums(staged_a, None, staged_b, None, work, PRECISION, HEIGHT, WIDTH, DEPTH)
         if PRECISION == "float32" or (A is None and B is None):
             _finish(sums, bias, out, at, tiling.columns)
         else:
@@ -173,5 +205,4 @@ def product(
             if tl.max(tl.max(floats.size_bits(sums), 1), 0) < INFINITY_BITS:
                 _finish(sums, bias, out, at, tiling.columns)
             else:
-                again = _sums(a, A, b, B, work, "float32", HEIGHT, WIDTH, _FLOAT32_DEPTH)
-                _finish(again, bias, out, at, tiling.columns)
+                _again(a, A, b, B, bias, out, tiling, at, spans, depth, HEIGHT, WIDTH)

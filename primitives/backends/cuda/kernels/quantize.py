@@ -36,8 +36,10 @@ def _values(source: tl.tensor, tiling: tl.tuple, at: tl.tuple, job: tl.tuple, Q:
 @triton.jit
 def _measure(source: tl.tensor, tiling: tl.tuple, at: tl.tuple, job: tl.tuple, Q: tl.constexpr) -> None:
     if not Q.blocks.is_mx:
-        amax = tl.max(tl.max(size_bits(_values(source, tiling, at, job, Q)), 1), 0)
-        tl.atomic_max(job.amax + at.matrix * tiling.groups + at.group, amax, sem="relaxed")
+        address = job.amax + at.matrix * tiling.groups + at.group
+        seen = tl.load(address)  # even a stale value spares most programs the queue at that address
+        amax = tl.max(tl.max(size_bits(_values(source, tiling, at, job, Q)), 0), 0)
+        tl.atomic_max(address, amax, amax > seen, sem="relaxed")
 
 
 @triton.jit
@@ -48,12 +50,13 @@ def measure(
     FIRST: tl.constexpr,
     second: tl.tuple,
     SECOND: tl.constexpr,
+    RUN: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     at = tiles.locate(tiling, HEIGHT, WIDTH)
     if at.top < at.live_end:
-        source = tiles.load(x, at, tiling.columns, HEIGHT, WIDTH)
+        source = tiles.load_in_runs(x, at, tiling.columns, RUN, HEIGHT, WIDTH)
         _measure(source, tiling, at, first, FIRST)
         if SECOND is not None:
             _measure(source, tiling, at, second, SECOND)
@@ -110,6 +113,7 @@ def quantize(
     FIRST: tl.constexpr,
     second: tl.tuple,
     SECOND: tl.constexpr,
+    RUN: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -119,7 +123,7 @@ def quantize(
         if SECOND is not None:
             _store_global_scale(tiling, at, second, SECOND)
     if at.top < at.end:
-        source = tiles.load(x, at, tiling.columns, HEIGHT, WIDTH)
+        source = tiles.load_in_runs(x, at, tiling.columns, RUN, HEIGHT, WIDTH)
         _quantize(source, tiling, at, first, FIRST)
         if SECOND is not None:
             _quantize(source, tiling, at, second, SECOND)

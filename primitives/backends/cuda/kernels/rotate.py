@@ -15,6 +15,33 @@ def _partners(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _butterflies(
+    x: tl.tensor,
+    signs: tl.tensor,
+    extent: tl.tensor,
+    SIZE: tl.constexpr,
+    AXIS: tl.constexpr,
+    INVERSE: tl.constexpr,
+) -> tl.tensor:
+    """The first `extent` places along the axis hold values, or all of them if it is None."""
+    index = tl.arange(0, x.shape[2 + AXIS])
+    place = tl.expand_dims(index, -1 - AXIS)
+    # Signs loaded as a matrix would pull the whole tile into their layout.
+    sign = tl.expand_dims(tl.load(signs + index % SIZE), -1 - AXIS)
+    if not INVERSE:
+        x *= sign
+    factor = tl.full(place.shape, 1.0, tl.float32)
+    for stage in tl.static_range(8):
+        if 2 << stage <= SIZE:
+            partner = _partners(x, (1 if AXIS == -1 else x.shape[1]) << stage)
+            turned = partner + x * tl.where(place & 1 << stage != 0, -1.0, 1.0)
+            complete = True if extent is None else place | (2 << stage) - 1 < extent
+            x = tl.where(complete, turned, x)
+            factor = tl.where(complete, (2 << stage) ** -0.5, factor)
+    return x * (factor * sign if INVERSE else factor)
+
+
+@triton.jit
 def rotated(
     source: tl.tensor,
     signs: tl.tensor,
@@ -25,24 +52,15 @@ def rotated(
     INVERSE: tl.constexpr,
 ) -> tl.tensor:
     """In the dtype of `source`, with zeros outside the group and the matrix."""
-    row = tl.arange(0, source.shape[0])[:, None]
-    column = tl.arange(0, source.shape[1])[None, :]
-    if AXIS == -1:
-        place, extent = column, columns - at.left
+    height, width = at.live_end - at.top, columns - at.left
+    if (height >= source.shape[0]) & (width >= source.shape[1]):
+        result = narrow(_butterflies(widen(source), signs, None, SIZE, AXIS, INVERSE), source.dtype)
     else:
-        place, extent = row, at.live_end - at.top
-    sign = tl.load(signs + place % SIZE)
-    x = widen(source) if INVERSE else widen(source) * sign
-    factor = tl.full(place.shape, 1.0, tl.float32)
-    for stage in tl.static_range(8):
-        if 2 << stage <= SIZE:
-            complete = place | (2 << stage) - 1 < extent
-            partner = _partners(x, (1 if AXIS == -1 else source.shape[1]) << stage)
-            x = tl.where(complete, partner + x * tl.where(place & 1 << stage != 0, -1.0, 1.0), x)
-            factor = tl.where(complete, (2 << stage) ** -0.5, factor)
-    x *= factor * sign if INVERSE else factor
-    inside = (at.top + row < at.live_end) & (at.left + column < columns)
-    return narrow(tl.where(inside, x, 0.0), source.dtype)
+        x = _butterflies(widen(source), signs, width if AXIS == -1 else height, SIZE, AXIS, INVERSE)
+        row, column = tl.arange(0, source.shape[0]), tl.arange(0, source.shape[1])
+        inside = (row < height)[:, None] & (column < width)[None, :]
+        result = narrow(tl.where(inside, x, 0.0), source.dtype)
+    return result
 
 
 @triton.jit

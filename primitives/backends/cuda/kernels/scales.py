@@ -79,7 +79,8 @@ def decode(byte: tl.tensor, IS_MX: tl.constexpr) -> tl.tensor:
     if IS_MX:
         result = from_bits(tl.where(byte == _NAN_SCALE, NAN_BITS, _power(byte)))
     else:
-        result = codes.decode(byte, _E4M3)
+        E4M3: tl.constexpr = _E4M3.value
+        result = codes.decode(byte, E4M3)
     return result
 
 
@@ -114,6 +115,7 @@ def two_level(
     amax: tl.tensor, wanted: tl.tensor, encode: tl.tensor, global_scale: tl.tensor, Q: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Like `powers_of_two`, in the operation order of the reference."""
+    E4M3: tl.constexpr = _E4M3.value
     scale = wanted * encode if Q.is_given else from_bits(amax) * (encode * Q.inverse_target)
-    byte = codes.nearest(tl.minimum(tl.where(scale > 0, scale, 0.0), _E4M3.value.largest), _E4M3)
-    return byte, saturate(quotient(1.0, codes.decode(byte, _E4M3) * global_scale), LARGEST)
+    byte = codes.nearest(tl.minimum(tl.where(scale > 0, scale, 0.0), E4M3.largest), 0, E4M3)
+    return byte, saturate(quotient(1.0, codes.decode(byte, E4M3) * global_scale), LARGEST)

@@ -107,14 +107,37 @@ def addresses(x: tl.tuple, matrix: tl.tensor, rows: tl.tensor, columns: tl.tenso
 
 
 @triton.jit
+def _rows(x: tl.tuple, at: tl.tuple, row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    column = at.left + tl.arange(0, WIDTH)
+    inside = (row < at.live_end)[:, None] & (column < columns)[None, :]
+    return tl.load(addresses(x, at.matrix, row, column), inside, 0.0)
+
+
+@triton.jit
 def load(
     x: tl.tuple, at: tl.tuple, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """A tile, with zeros outside the group and the matrix."""
-    row = at.top + tl.arange(0, HEIGHT)
-    column = at.left + tl.arange(0, WIDTH)
-    inside = (row < at.live_end)[:, None] & (column < columns)[None, :]
-    return tl.load(addresses(x, at.matrix, row, column), inside, 0.0)
+    return _rows(x, at, at.top + tl.arange(0, HEIGHT), columns, WIDTH)
+
+
+@triton.jit
+def load_in_runs(
+    x: tl.tuple,
+    at: tl.tuple,
+    columns: tl.tensor,
+    RUN: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """`load`, with `RUN` consecutive rows in each thread, so that work down a column needs few shuffles.
+
+    Triton deals the rows of a load out to threads in turn. Putting them back in order moves no data.
+    """
+    RUNS: tl.constexpr = HEIGHT // RUN
+    index = tl.arange(0, HEIGHT)
+    dealt = _rows(x, at, at.top + index % RUNS * RUN + index // RUNS, columns, WIDTH)
+    return tl.reshape(tl.permute(tl.reshape(dealt, (RUN, RUNS, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
 
 
 @triton.jit
