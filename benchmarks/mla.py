@@ -8,8 +8,8 @@ import torch
 
 import mxarray as mx
 from benchmarks import harness
-from mxarray.cli.verification.mla import sample_weights
 from mxarray.mla.modes import WEIGHT_MODES
+from mxarray.testing.conformance.mla import sample_weights
 
 
 def _plain(

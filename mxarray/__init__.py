@@ -6,14 +6,26 @@ from mxarray.core import startup as _startup  # noqa: F401  (before anything imp
 from mxarray import distributed, nn, random, recipes
 from mxarray.analysis import analyze
 from mxarray.analysis import html as _html
-from mxarray.checking import check_vjp
 from mxarray.checkpoints import open_checkpoint
 from mxarray.core import tensor as _tensor
-from mxarray.core.elements import Minifloat, e1m2, e2m1, e2m3, e3m2, e4m3, e5m2, hif8, int4, int8
 from mxarray.core.errors import CapabilityError, FallbackWarning
-from mxarray.core.formats import (
+from mxarray.core.groups import Groups
+from mxarray.core.layouts import ND, NZ
+from mxarray.core.tensor import QuantizedTensor
+from mxarray.files import load, save
+from mxarray.formats import (
     Format,
+    Minifloat,
+    e1m2,
+    e2m1,
+    e2m3,
+    e3m2,
+    e4m3,
+    e5m2,
     e8m0,
+    hif8,
+    int4,
+    int8,
     mxfp4,
     mxfp6_e2m3,
     mxfp6_e3m2,
@@ -26,31 +38,28 @@ from mxarray.core.formats import (
     per_block,
     per_tensor,
 )
-from mxarray.core.groups import Groups
-from mxarray.core.layouts import ND, NZ
-from mxarray.core.tensor import QuantizedTensor
-from mxarray.files import load, save
 from mxarray.interop import from_numpy, to_numpy
 from mxarray.mla.cache import MLACache
 from mxarray.mla.prolog import mla_prolog
 from mxarray.mla.weights import MLAWeights
-from mxarray.prepared import PreparedWeight, prepare
 from mxarray.primitives.backends.selection import backend
 from mxarray.primitives.layouts import portable as _portable
-from mxarray.projection import project
-from mxarray.recipe import Dot, Recipe
 from mxarray.routing import combine, dispatch
-from mxarray.transforms import indexing as _indexing
-from mxarray.transforms import parts as _parts
-from mxarray.transforms.clipping import clipped
+from mxarray.testing.check_vjp import check_vjp
+from mxarray.training.clipping import clipped
+from mxarray.training.eden import Eden
+from mxarray.training.prepared import PreparedWeight, prepare
+from mxarray.training.project import project
+from mxarray.training.recipe import Dot, Recipe
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.eden import Eden
 from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
-from mxarray.transforms.layouts import reblock, to_layout, to_scale_layout
-from mxarray.transforms.products import grouped_matmul, matmul
-from mxarray.transforms.quantization import Quantizer, dequantize, quantize, quantize_many
-from mxarray.transforms.rotation import Hadamard
-from mxarray.transforms.truncation import truncate_scales
+from mxarray.transforms.rules import index as _indexing
+from mxarray.transforms.rules import parts as _parts
+from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
+from mxarray.transforms.rules.products import grouped_matmul, matmul
+from mxarray.transforms.rules.quantize import Quantizer, dequantize, quantize, quantize_many
+from mxarray.transforms.rules.rotate import Hadamard
+from mxarray.transforms.rules.truncate import truncate_scales
 
 __version__ = "0.1.0"
 

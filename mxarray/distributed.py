@@ -23,7 +23,13 @@ from mxarray.primitives import layouts
 from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.quantization import Quantizer, QuantizerLike, as_quantizer, dequantize, quantize_many
+from mxarray.transforms.rules.quantize import (
+    Quantizer,
+    QuantizerLike,
+    as_quantizer,
+    dequantize,
+    quantize_many,
+)
 
 if TYPE_CHECKING:  # a build of torch without torch.distributed lacks it
     from torch.distributed import ProcessGroup

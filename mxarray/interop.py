@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mxarray.core import elements, packing
-from mxarray.core.elements import Element, Minifloat
+from mxarray import formats
+from mxarray.core import packing
 from mxarray.core.errors import as_int, describe, negative_axis
-from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, stored
 from mxarray.core.torch_internals import is_concrete, materialized
 from mxarray.core.validation import check_quantized
+from mxarray.formats import Element, Format, Minifloat
 from mxarray.primitives import layouts
 
 # NumPy's own types, and those of ml_dtypes that torch has under the same name.
@@ -24,13 +24,13 @@ _NATIVE = (
 )
 _SHARED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
 _ELEMENTS: dict[Element, str] = {
-    elements.e4m3: "float8_e4m3fn",
-    elements.e5m2: "float8_e5m2",
-    elements.e2m3: "float6_e2m3fn",
-    elements.e3m2: "float6_e3m2fn",
-    elements.e2m1: "float4_e2m1fn",
-    elements.int8: "int8",
-    elements.int4: "int4",
+    formats.e4m3: "float8_e4m3fn",
+    formats.e5m2: "float8_e5m2",
+    formats.e2m3: "float6_e2m3fn",
+    formats.e3m2: "float6_e3m2fn",
+    formats.e2m1: "float4_e2m1fn",
+    formats.int8: "int8",
+    formats.int4: "int4",
     Minifloat(3, 4, specials="ieee"): "float8_e3m4",
     Minifloat(4, 3, specials="ieee"): "float8_e4m3",
     Minifloat(4, 3, 8, "fnuz"): "float8_e4m3fnuz",

@@ -2,11 +2,11 @@
 
 import torch
 
-from mxarray.core import elements, formats
-from mxarray.recipe import Dot, Recipe
-from mxarray.transforms.eden import Eden
-from mxarray.transforms.quantization import Quantizer, QuantizerLike
-from mxarray.transforms.rotation import Hadamard
+from mxarray import formats
+from mxarray.training.eden import Eden
+from mxarray.training.recipe import Dot, Recipe
+from mxarray.transforms.rules.quantize import Quantizer, QuantizerLike
+from mxarray.transforms.rules.rotate import Hadamard
 
 __all__ = [
     "fp8",
@@ -45,22 +45,22 @@ w4a8_block128 = _by_role(*(q.replace(format=q.format.replace(block=128)) for q i
 mxfp4 = _by_role(_fp4, _fp4)
 """MXFP4, rounded to nearest, on all six operands."""
 
-_e4m3 = formats.per_tensor(elements.e4m3)
+_e4m3 = formats.per_tensor(formats.e4m3)
 
-fp8 = _by_role(_e4m3, _e4m3, formats.per_tensor(elements.e5m2))
+fp8 = _by_role(_e4m3, _e4m3, formats.per_tensor(formats.e5m2))
 """One float32 scale for each tensor or group: E4M3, and E5M2 for gradients."""
 
-_runs, _tiles = formats.per_block(elements.e4m3, 128), formats.per_block(elements.e4m3, (128, 128))
+_runs, _tiles = formats.per_block(formats.e4m3, 128), formats.per_block(formats.e4m3, (128, 128))
 
 fp8_blockwise = Recipe(Dot(_runs, _tiles), Dot(_runs, _tiles), Dot(_runs, _tiles))
 """E4M3 with float32 scales: 1 x 128 on the left of each product, 128 x 128 on the right."""
 
-_hif8 = Quantizer(formats.per_tensor(elements.hif8), target_max=15)
+_hif8 = Quantizer(formats.per_tensor(formats.hif8), target_max=15)
 
 hif8 = _by_role(_hif8, _hif8, _hif8.replace(target_max=224))
 """HiFloat8 with one scale for each tensor or group, aimed at 15, and at 224 for gradients."""
 
-int8 = _by_role(formats.per_axis(elements.int8), formats.per_axis(elements.int8))
+int8 = _by_role(formats.per_axis(formats.int8), formats.per_axis(formats.int8))
 """INT8 with one scale for each run along the summed axis: per token and per channel."""
 
 # TransformerEngine's fixed signs: bit i of this mask is set for a minus.

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.blocking import Geometry
+from mxarray.core import row_indices
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.packing import extended
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, own_axes
@@ -67,8 +67,8 @@ def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
         position, count = rank + axis, geometry.scale_shape[axis]
         span = span or x.shape[position]
         if axis == -2 and geometry.groups is not None:
-            slots = blocking.Slots(1, restart=False), blocking.Slots(1, run=span)
-            x = blocking.regroup(x, geometry.groups, x.shape[-2], *slots)
+            slots = row_indices.Slots(1, restart=False), row_indices.Slots(1, run=span)
+            x = row_indices.regroup(x, geometry.groups, x.shape[-2], *slots)
         elif count * span != x.shape[position]:
             x = extended(x, position, count * span - x.shape[position])
         x = torch.unflatten(x, position, (count, span)).movedim(position + 1, -1)
@@ -82,7 +82,7 @@ def smoothed(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor | None
     if smooth.shape[0] == 1:
         return x.float() * smooth[0].float()
     return x.float() * smooth.float().index_select(
-        0, blocking.scale_index(x.shape[-2], None, groups, x.device)
+        0, row_indices.scale_index(x.shape[-2], None, groups, x.device)
     )
 
 
@@ -90,5 +90,5 @@ def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
     """`x` with zeros in the rows that no group holds."""
     if groups is None:
         return x
-    past = blocking.rows_past(groups, x.shape[-2])
+    past = row_indices.rows_past(groups, x.shape[-2])
     return torch.where(past.view(*past.shape[:-2], *[1] * (x.ndim - past.ndim), *past.shape[-2:]), 0, x)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.elements import Integer
+from mxarray.core import row_indices
+from mxarray.core.geometry import as_grid
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, stored
+from mxarray.formats import Integer
 from mxarray.primitives.axes import zero_past_groups
 
 
@@ -67,7 +68,7 @@ def _broadcast(
     if by_group and q.groups is not None:
         return part.unsqueeze(summed)
     if q.groups is not None and is_wide:
-        part = part.index_select(-2, blocking.scale_index(stored(q).shape[-2], None, q.groups, q.device))
+        part = part.index_select(-2, row_indices.scale_index(stored(q).shape[-2], None, q.groups, q.device))
     part = zero_past_groups(part, q.groups)
     part = part.mT if q.transposed else part
     return part[None] if by_group else part
@@ -77,7 +78,7 @@ def _factor(q: Operand, summed: int, by_group: bool) -> tuple[Operand, torch.Ten
     if not isinstance(q, QuantizedTensor):
         return q, None
     if q.global_scale is not None and _has_one_group(q, summed, by_group):
-        grid = blocking.as_grid(q.global_scale, q.groups)
+        grid = as_grid(q.global_scale, q.groups)
         return evolve(q, global_scale=None), _broadcast(grid, q, summed, by_group, True)
     if not is_outer(q, summed, by_group):
         return q, None
@@ -108,7 +109,7 @@ def for_each_token(factors: Factors, groups: Groups) -> Factors:
     """The factors of `[T, K] x [G, K, N]`, with each weight's scales on the rows of its group."""
     if factors.columns is None:
         return factors
-    index = blocking.scale_index(factors.a.shape[0], None, groups, groups.device)
+    index = row_indices.scale_index(factors.a.shape[0], None, groups, groups.device)
     return factors._replace(columns=factors.columns[:, 0].index_select(0, index))
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.errors import describe
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.torch_internals import is_concrete
@@ -37,7 +37,9 @@ def groups_for(operation: str, groups: Groups, rows: int, device: torch.device) 
         return groups if ends.device == device else groups.to(device)
     if ends.is_cpu or selection.choice.value[1]:
         check_ends(operation, ends.tolist(), rows)
-    if blocking.is_trusted(groups, rows):
+    if row_indices.is_trusted(groups, rows):
         return groups
     # A copy that nobody else writes to, whose indices the step's operators can then share.
-    return blocking.trusted(ends.to(device) if ends.is_cpu else blocking.bounded_ends(groups, rows), rows)
+    return row_indices.trusted(
+        ends.to(device) if ends.is_cpu else row_indices.bounded_ends(groups, rows), rows
+    )

@@ -101,7 +101,7 @@ def portable(q: QuantizedTensor) -> QuantizedTensor:
     return tiled(cleaned(q), q.layout)
 
 
-def restored(q: QuantizedTensor, transposed: bool) -> QuantizedTensor:
+def repacked(q: QuantizedTensor, transposed: bool) -> QuantizedTensor:
     """An ungrouped value, with its codes moved so that they are stored in the given orientation."""
     if q.transposed == transposed:
         return q

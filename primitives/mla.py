@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.formats import per_axis
 from mxarray.core.tensor import Operand, QuantizedTensor, assemble
 from mxarray.core.torch_internals import is_concrete, tree_leaves
+from mxarray.formats import per_axis
 from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 

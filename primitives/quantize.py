@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from mxarray.core import packing, scale_layouts
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Encoding, Given, Job
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, parts_of
 from mxarray.core.torch_internals import tree_leaves
+from mxarray.formats.request import Encoding, Given, Job
 from mxarray.primitives.axes import smoothed, swap_with_rows, zero_past_groups
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 

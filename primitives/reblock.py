@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.primitives import layouts
@@ -13,15 +14,15 @@ from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
-def refined(part: torch.Tensor, old: blocking.Geometry, block: int) -> torch.Tensor:
+def refined(part: torch.Tensor, old: Geometry, block: int) -> torch.Tensor:
     """Something in the shape of plain scales, for runs of `block`."""
     for axis, span in old.spans.items():
         if axis != old.axis:
             part = part.index_select(axis, old.index_along(axis, part.device))
             part = zero_past_groups(part, old.groups if axis == -2 else None)
         elif axis == -2 and old.groups is not None:
-            part = blocking.regroup(
-                part, old.groups, old.shape[-2], blocking.Slots(span or 1), blocking.Slots(block)
+            part = row_indices.regroup(
+                part, old.groups, old.shape[-2], row_indices.Slots(span or 1), row_indices.Slots(block)
             )
         else:
             part = part.index_select(axis, old.index_along(axis, part.device)[::block])
@@ -87,14 +88,15 @@ def _run(_: Context, q: QuantizedTensor, groups: Groups, block: int) -> Tensors:
         return [part.clone(memory_format=torch.contiguous_format) for part in _parts(refine(q, block))]
     q = refine(q, q.format.along or 1)
     _check_split(ends, q.format.run, block)
-    source = blocking.Slots(q.format.run, restart=False)
+    source = row_indices.Slots(q.format.run, restart=False)
     return [
-        blocking.regroup(part, groups, rows, source, blocking.Slots(block)).contiguous() for part in _parts(q)
+        row_indices.regroup(part, groups, rows, source, row_indices.Slots(block)).contiguous()
+        for part in _parts(q)
     ]
 
 
 def _shapes(_: Context, q: QuantizedTensor, groups: Groups, block: int) -> Tensors:
-    shape = blocking.Geometry(q.shape, q.format.replace(block=block), q.axis, groups).scale_shape
+    shape = Geometry(q.shape, q.format.replace(block=block), q.axis, groups).scale_shape
     return [part.new_empty(shape) for part in (q.scales, q.zero_point) if part is not None]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.errors import describe
 from mxarray.core.groups import Groups
 from mxarray.core.torch_internals import is_concrete
@@ -71,12 +71,12 @@ def _spread(context: Context, blocks: torch.Tensor, sequences: Groups, rows: int
     used = (sequences.counts.clamp(min=0) + size - 1) // size
     if context.can_read(sequences) and (total := int(used.sum())) != len(blocks):
         raise ValueError(f"mla_prolog: these sequences need {total} blocks of {size}, got {len(blocks)}.")
-    place, _ = blocking.places(rows, sequences, blocks.device)
+    place, _ = row_indices.places(rows, sequences, blocks.device)
     number = (used.cumsum(0) - used)[
-        blocking.scale_index(rows, None, sequences, blocks.device)
+        row_indices.scale_index(rows, None, sequences, blocks.device)
     ] + place // size
     number = torch.where(
-        blocking.rows_past(sequences, rows)[:, 0], len(blocks), number.clamp(max=len(blocks))
+        row_indices.rows_past(sequences, rows)[:, 0], len(blocks), number.clamp(max=len(blocks))
     )
     return [torch.nn.functional.pad(blocks, (0, 1), value=-1)[number] * size + place % size]
 

@@ -9,8 +9,8 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 from transformers.models.longcat_flash.modeling_longcat_flash import LongcatFlashMLA
 
 import mxarray as mx
-from mxarray.cli.verification.mla import sample_scales, sample_weights
 from mxarray.mla.modes import WEIGHT_MODES
+from mxarray.testing.conformance.mla import sample_scales, sample_weights
 from tests.transforms.helpers import jit, same
 
 MODES = [(name, format) for name, mode in WEIGHT_MODES.items() for format in mode.cache_formats]

@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from mxarray.cli import machine, main, modes
+from mxarray.cli import machine, main
 from mxarray.cli.diagnosis import causes
-from mxarray.cli.verification import SUITES
-from mxarray.cli.verification.check import Check
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.npu import Npu
 from mxarray.primitives.backends.npu.chips import FEATURES, Capabilities, chip_of
+from mxarray.testing import modes
+from mxarray.testing.conformance import SUITES
+from mxarray.testing.conformance.check import Check
 from tests.cann.loader import wheel_folder
 
 
@@ -191,8 +192,8 @@ def test_the_report_is_on_disk_while_a_check_runs(plant, tmp_path):
 CRASHING = """
 import os, signal, sys, torch
 from mxarray.cli import devices, main
-from mxarray.cli.verification import SUITES
-from mxarray.cli.verification.check import Check
+from mxarray.testing.conformance import SUITES
+from mxarray.testing.conformance.check import Check
 
 def spoil(x):
     devices.synchronize = lambda _: 1 / 0

@@ -1,1 +1,1 @@
-"""Function transforms, and the primitives with their gradient rules."""
+"""Function transforms. `rules/` gives each primitive its gradient."""

@@ -8,20 +8,19 @@ import torch
 from mxarray.analysis.plots import Usage
 from mxarray.analysis.report import Analysis, Summary
 from mxarray.core import packing
-from mxarray.core.blocking import Geometry
-from mxarray.core.elements import e4m3
 from mxarray.core.errors import check_float_tensor, describe, negative_axis
-from mxarray.core.formats import Format, per_axis
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor, geometry, stored
 from mxarray.core.torch_internals import is_concrete
+from mxarray.formats import Format, e4m3, per_axis
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends.emulated import scales
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.layouts import plain
-from mxarray.transforms.clipping import clipped
-from mxarray.transforms.quantization import Quantizer, QuantizerLike, dequantize, quantize_many
+from mxarray.training.clipping import clipped
+from mxarray.transforms.rules.quantize import Quantizer, QuantizerLike, dequantize, quantize_many
 
 
 def analyze(

@@ -8,10 +8,9 @@ import torch
 
 from mxarray.checkpoints.scheme import Config, Parts, Scheme, check_known, nibbles, setting, stems, tile
 from mxarray.core import packing
-from mxarray.core.elements import Element, e2m1, e4m3, int4, int8
 from mxarray.core.errors import FLOAT_DTYPES, describe
-from mxarray.core.formats import Block, Format, PowerOfTwo, e8m0
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import Block, Element, Format, PowerOfTwo, e2m1, e4m3, e8m0, int4, int8
 
 _ELEMENTS: dict[str, Element] = {"float4": e2m1, "float8": e4m3, "int4": int4, "int8": int8}
 # The elements that each format can hold, and its scale type.

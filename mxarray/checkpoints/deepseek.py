@@ -5,9 +5,8 @@ from collections.abc import Collection
 import torch
 
 from mxarray.checkpoints.scheme import Config, Parts, Scheme, check_known, setting, stems, tile
-from mxarray.core.elements import e4m3
-from mxarray.core.formats import e8m0, mxfp4, per_block
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import e4m3, e8m0, mxfp4, per_block
 
 
 class BlockFp8(Scheme):

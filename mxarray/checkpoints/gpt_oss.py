@@ -6,8 +6,8 @@ import torch
 
 from mxarray.checkpoints.scheme import Parts, Scheme, stems
 from mxarray.core.errors import describe
-from mxarray.core.formats import mxfp4
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import mxfp4
 
 
 class GptOss(Scheme):

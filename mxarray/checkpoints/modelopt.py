@@ -6,10 +6,9 @@ import torch
 
 from mxarray.checkpoints.scheme import Config, Parts, Scheme, check_known, setting, stems
 from mxarray.core import scale_layouts
-from mxarray.core.blocking import Geometry
-from mxarray.core.elements import e4m3
-from mxarray.core.formats import nvfp4, per_axis, per_tensor
+from mxarray.core.geometry import Geometry
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import e4m3, nvfp4, per_axis, per_tensor
 
 _FORMATS = {
     "NVFP4": nvfp4,

@@ -5,10 +5,9 @@ from collections.abc import Collection
 import torch
 
 from mxarray.checkpoints.scheme import Config, Parts, Scheme, check_known, nibbles, setting, stems
-from mxarray.core.elements import int4, int8
 from mxarray.core.errors import FLOAT_DTYPES, describe
-from mxarray.core.formats import mxfp4, mxfp8, per_axis, per_block
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import int4, int8, mxfp4, mxfp8, per_axis, per_block
 
 _TYPES = ("W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC", "W8A8_MXFP8", "W4A4_MXFP4", "W4A8_MXFP")
 

@@ -9,10 +9,9 @@ import torch
 
 from mxarray.checkpoints.shards import Shards
 from mxarray.core import packing
-from mxarray.core.elements import int4
 from mxarray.core.errors import describe
-from mxarray.core.formats import Format
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import Format, int4
 
 Config = Mapping[str, Any]
 T = TypeVar("T")

@@ -4,9 +4,10 @@ import argparse
 
 import torch
 
-from mxarray.cli import machine, modes
+from mxarray.cli import machine
 from mxarray.cli.table import table
 from mxarray.primitives.backends import selection
+from mxarray.testing import modes
 
 _CUDA_NOTE = (
     "'native' holds only inside `with mx.backend('cuda')`, where the rest raises. Outside it, every call\n"

@@ -15,8 +15,8 @@ from mxarray.cli.arguments import CommandError, Once, output_file, write_json
 from mxarray.cli.diagnosis import report as reports
 from mxarray.cli.diagnosis import runner, summary, supervisor
 from mxarray.cli.diagnosis.journal import Journal, reserve_default
-from mxarray.cli.verification import SUITES
 from mxarray.primitives.backends import selection
+from mxarray.testing.conformance import SUITES
 
 FALLBACK = "emulated"
 """The backend that runs a call on a device that has no kernel for it."""

@@ -45,10 +45,11 @@ def _recut(fields: torch.Tensor, old: int, new: int) -> torch.Tensor:
 
     def piece(number: int, start: int) -> torch.Tensor:
         """What source field `number` gives to the field that begins at bit `start`."""
-        source, offset = sources[number], number * old - start
+        source: torch.Tensor = sources[number]
+        offset = number * old - start
         low, high = max(-offset, 0), min(new - offset, old)
         source = source if high - low == old else source & (1 << high) - (1 << low)
-        return source if offset == 0 else source * 2**offset if offset > 0 else source // 2**-offset
+        return source if offset == 0 else source * (1 << offset) if offset > 0 else source // (1 << -offset)
 
     results = [
         functools.reduce(torch.add, [piece(n, start) for n in range(start // old, -(-(start + new) // old))])

@@ -7,8 +7,8 @@
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.blocking import Geometry
+from mxarray.core import row_indices
+from mxarray.core.geometry import Geometry
 from mxarray.core.layouts import pad_matrices
 from mxarray.core.packing import extended
 
@@ -18,7 +18,9 @@ NAMES = ("plain", "paired", "swizzled")
 def shape(geometry: Geometry, name: str) -> tuple[int, ...]:
     plain, axis = list(geometry.scale_shape), geometry.axis
     if name == "paired":
-        plain[axis] = blocking.scale_count(geometry.shape[axis], 2 * geometry.format.run, geometry.split)
+        plain[axis] = row_indices.scale_count(
+            geometry.shape[axis], 2 * (geometry.block.along or 1), geometry.split
+        )
         return (*plain, 2)
     if name == "swizzled":
         return (*plain[:-2], -(-plain[-3 - axis] // 128) * 128, -(-plain[axis] // 4) * 4)
@@ -28,15 +30,15 @@ def shape(geometry: Geometry, name: str) -> tuple[int, ...]:
 def from_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Tensor:
     if name == "plain":
         return scales
-    axis, block = geometry.axis, geometry.format.run
+    axis, block = geometry.axis, geometry.block.along or 1
     if name == "swizzled":
         matrix = pad_matrices(scales if axis == -1 else scales.mT, 128, 4)
         *batch, rows, columns = matrix.shape
         tiles = matrix.reshape(*batch, rows // 128, 4, 32, columns // 4, 4)
         return tiles.transpose(-4, -2).reshape(matrix.shape)
     if geometry.split is not None:
-        source, target = blocking.Slots(block), blocking.Slots(block, run=2)
-        scales = blocking.regroup(scales, geometry.split, geometry.shape[-2], source, target)
+        source, target = row_indices.Slots(block), row_indices.Slots(block, run=2)
+        scales = row_indices.regroup(scales, geometry.split, geometry.shape[-2], source, target)
     elif scales.shape[axis] % 2:
         scales = extended(scales, axis, 1)
     return torch.unflatten(scales, axis, (scales.shape[axis] // 2, 2)).movedim(axis, -1).contiguous()
@@ -46,7 +48,7 @@ def to_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Tenso
     """Reads no padding and no gap, so whatever a device left there is gone."""
     if name == "plain":
         return scales
-    axis, block, plain = geometry.axis, geometry.format.run, geometry.scale_shape
+    axis, block, plain = geometry.axis, geometry.block.along or 1, geometry.scale_shape
     if name == "swizzled":
         *batch, rows, columns = scales.shape
         tiles = scales.reshape(*batch, rows // 128, columns // 4, 32, 4, 4)
@@ -55,5 +57,5 @@ def to_plain(scales: torch.Tensor, geometry: Geometry, name: str) -> torch.Tenso
     scales = scales.movedim(-1, axis).flatten(axis - 1, axis)
     if geometry.split is None:
         return scales.narrow(axis, 0, plain[axis]).contiguous()
-    source, target = blocking.Slots(block, run=2), blocking.Slots(block)
-    return blocking.regroup(scales, geometry.split, geometry.shape[-2], source, target)
+    source, target = row_indices.Slots(block, run=2), row_indices.Slots(block)
+    return row_indices.regroup(scales, geometry.split, geometry.shape[-2], source, target)

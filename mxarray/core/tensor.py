@@ -1,18 +1,20 @@
 """The immutable quantized value."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import attrs
 import torch
 
 from mxarray.core import packing
-from mxarray.core.blocking import Geometry
-from mxarray.core.formats import Format
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, TILE_ROWS, Layout
 from mxarray.core.record import from_key
 from mxarray.core.torch_internals import register_node
+
+if TYPE_CHECKING:
+    from mxarray.formats import Format
 
 METHODS: dict[str, Callable[..., Any]] = {}
 """Methods that need a gradient rule or a backend. The top level fills this in."""
@@ -42,7 +44,7 @@ class QuantizedTensor:
     """int8, in the shape of plain scales. A value is `(code - zero_point) * scale`."""
     groups: Groups | None
     """The split of the stored rows."""
-    format: Format
+    format: "Format"
     axis: int
     """The blocked axis, counted from the end."""
     dtype: torch.dtype
@@ -68,7 +70,7 @@ class QuantizedTensor:
     def from_parts(
         data: torch.Tensor,
         scales: torch.Tensor,
-        format: Format,
+        format: "Format",
         *,
         axis: int = -1,
         shape: Sequence[int] | None = None,
@@ -208,7 +210,7 @@ def refiller(model: QuantizedTensor) -> Callable[..., QuantizedTensor]:
     return build
 
 
-class Source(Protocol):
+class Shaped(Protocol):
     @property
     def shape(self) -> torch.Size: ...
 
@@ -219,9 +221,9 @@ class Source(Protocol):
 def assemble(
     data: torch.Tensor,
     scales: torch.Tensor,
-    format: Format,
+    format: "Format",
     axis: int,
-    source: Source,
+    source: Shaped,
     groups: Groups | None,
     scale_layout: str = "plain",
     zero_point: torch.Tensor | None = None,

@@ -4,11 +4,12 @@ Transforms rebuild a pytree from any leaves they like, so a value that was valid
 no longer be. The kernels rely on these checks to stay in bounds.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import check_float_tensor, describe
-from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import TILE_ROWS
 from mxarray.core.tensor import (
@@ -20,6 +21,9 @@ from mxarray.core.tensor import (
     parts_of,
     stored,
 )
+
+if TYPE_CHECKING:
+    from mxarray.formats import Format
 
 
 def check_quantized(operation: str, q: object) -> None:
@@ -81,7 +85,7 @@ def check_quantized(operation: str, q: object) -> None:
         )
 
 
-def check_axis(operation: str, format: Format, axis: int, has_global_scale: bool) -> None:
+def check_axis(operation: str, format: "Format", axis: int, has_global_scale: bool) -> None:
     if axis < -2 and (format.covers_matrix or has_global_scale):
         raise ValueError(
             f"{operation}: {format} scales the trailing matrix, so axis must be -1 or -2, got {axis}."

@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray import recipes
-from mxarray.core import elements, packing, scale_layouts
+from mxarray import formats, recipes
+from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import as_int, check_choice, check_dtype, describe
-from mxarray.core.formats import Format, PowerOfTwo
 from mxarray.core.groups import Groups, check_ends, wrap_ends
 from mxarray.core.keys import check_key
 from mxarray.core.layouts import TILE_ROWS, Layout
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, stored
 from mxarray.core.validation import check_axis, check_operand, check_quantized, check_scale_layout
+from mxarray.formats import Format, PowerOfTwo
 from mxarray.mla.cache import Kind, MLACache, _new
 from mxarray.mla.weights import MLAWeights
-from mxarray.prepared import PreparedWeight
 from mxarray.primitives.layouts import portable
-from mxarray.recipe import Dot, Recipe
-from mxarray.transforms.eden import Eden
-from mxarray.transforms.quantization import Quantizer
-from mxarray.transforms.rotation import Hadamard
+from mxarray.training.eden import Eden
+from mxarray.training.prepared import PreparedWeight
+from mxarray.training.recipe import Dot, Recipe
+from mxarray.transforms.rules.quantize import Quantizer
+from mxarray.transforms.rules.rotate import Hadamard
 
 VERSION = 1
 
@@ -39,14 +39,14 @@ def _check_type(operation: str, name: str, value: object, *types: type) -> None:
         raise TypeError(f"{operation}: {name} must be of type {wanted}, got {describe(value)}.")
 
 
-def _integer(width: int, fraction_bits: int) -> elements.Integer:
+def _integer(width: int, fraction_bits: int) -> formats.Integer:
     width, fraction_bits = (
         as_int("Integer", "width", width),
         as_int("Integer", "fraction_bits", fraction_bits),
     )
     if width not in (4, 8) or fraction_bits not in (0, width - 2):
         raise ValueError(f"Integer: needs int4 or int8, got {width} bits with {fraction_bits} of fraction.")
-    return elements.Integer(width, fraction_bits)
+    return formats.Integer(width, fraction_bits)
 
 
 def _quantizer(scale_rule: Any, **fields: Any) -> Quantizer:
@@ -73,7 +73,7 @@ def _quantized(**fields: Any) -> QuantizedTensor:
     axis, bits, c0 = as_int(name, "axis", f.axis), f.format.element.storage_bits, f.layout.c0
     if not -len(shape) <= axis < 0 or min(shape) < 0 or (c0 and len(shape) < 2) or (f.vectors and axis != -1):
         raise ValueError(f"{name}: shape {f.shape} does not go with axis {axis} and layout {f.layout}.")
-    if f.zero_point is not None and (f.format.is_mx or not isinstance(f.format.element, elements.Integer)):
+    if f.zero_point is not None and (f.format.is_mx or not isinstance(f.format.element, formats.Integer)):
         raise ValueError(f"{name}: zero_point needs integers under float32 scales, got {f.format}.")
     if not f.format.is_mx and f.format.is_two_level == (f.global_scale is None):
         raise ValueError(f"{name}: {f.format} does not go with a global_scale of {describe(f.global_scale)}.")
@@ -146,9 +146,9 @@ class Schema(NamedTuple):
 
 
 SCHEMAS = {
-    "Minifloat": Schema(elements.Minifloat, "exponent_bits mantissa_bits bias specials"),
-    "Integer": Schema(elements.Integer, "width fraction_bits", _integer),
-    "HiFloat8": Schema(elements.HiFloat8, ""),
+    "Minifloat": Schema(formats.Minifloat, "exponent_bits mantissa_bits bias specials"),
+    "Integer": Schema(formats.Integer, "width fraction_bits", _integer),
+    "HiFloat8": Schema(formats.HiFloat8, ""),
     "E8M0": Schema(PowerOfTwo, ""),
     "Format": Schema(Format, "element block scale"),
     "Layout": Schema(Layout, "kind c0"),

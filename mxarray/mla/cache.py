@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.elements import int8
 from mxarray.core.errors import as_int, as_number, check_dtype, describe
-from mxarray.core.formats import Format, per_axis, per_block
 from mxarray.core.record import from_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
+from mxarray.formats import Format, int8, per_axis, per_block
 from mxarray.mla import storage
 from mxarray.mla.modes import CACHE_FORMATS, TILE
+from mxarray.primitives import given
 from mxarray.primitives.slots import checked_slots
-from mxarray.transforms import given
 from mxarray.transforms.autograd import is_wanted
-from mxarray.transforms.quantization import dequantize, quantize
+from mxarray.transforms.rules.quantize import dequantize, quantize
 from mxarray.transforms.tracing import traceable
 
 _NAME = "MLACache"

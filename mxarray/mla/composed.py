@@ -2,12 +2,12 @@
 
 import torch
 
-from mxarray.core.formats import per_axis
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats import per_axis
 from mxarray.mla.modes import WEIGHT_MODES
 from mxarray.mla.weights import MLAWeights
-from mxarray.transforms.products import matmul
-from mxarray.transforms.quantization import quantize
+from mxarray.transforms.rules.products import matmul
+from mxarray.transforms.rules.quantize import quantize
 
 
 def _product(a: Operand, w: Operand, dtype: torch.dtype) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from mxarray.core import elements
-from mxarray.core.formats import Format, mxfp8, per_axis, per_block, per_tensor
+from mxarray import formats
+from mxarray.formats import Format, mxfp8, per_axis, per_block, per_tensor
 
 TILE = 128
 
@@ -28,7 +28,7 @@ class WeightMode(NamedTuple):
         return {None: 0, **static, per_block(element, TILE): 3}
 
 
-_int8, _fp8, _hif8 = (per_axis(element) for element in (elements.int8, elements.e4m3, elements.hif8))
+_int8, _fp8, _hif8 = (per_axis(element) for element in (formats.int8, formats.e4m3, formats.hif8))
 
 WEIGHT_MODES = {
     "bfloat16": WeightMode(0, None, None),

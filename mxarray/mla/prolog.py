@@ -20,7 +20,7 @@ from mxarray.primitives.axes import reshape_rows
 from mxarray.primitives.groups import groups_for
 from mxarray.primitives.slots import checked_slots, may_hold_padding, slots_of_blocks
 from mxarray.transforms.autograd import is_value, is_wanted
-from mxarray.transforms.quantization import quantize
+from mxarray.transforms.rules.quantize import quantize
 from mxarray.transforms.tracing import traceable
 
 _NAME = "mla_prolog"
@@ -118,7 +118,7 @@ def _prolog(
     _check(x, w, cache, sin, cos)
     tokens, kind, parts, mode = x.shape[:-1], cache._kind, cache._parts, WEIGHT_MODES[w.mode]
     slots, cache_mode = _slots(tokens, cache, *indices), mode.cache_formats[cache.format]
-    x = layouts.plain(layouts.restored(x, False)) if isinstance(x, QuantizedTensor) else x
+    x = layouts.plain(layouts.repacked(x, False)) if isinstance(x, QuantizedTensor) else x
     x, sin, cos = (reshape_rows(part, (tokens.numel(),), len(tokens)) for part in (x, sin, cos))
     x = quantize(x, mode.down) if mode.down is not None and isinstance(x, torch.Tensor) else x
     operands = mla.Operands(

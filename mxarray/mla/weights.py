@@ -12,7 +12,7 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
 from mxarray.core.validation import check_operand, check_same_device
 from mxarray.mla.modes import WEIGHT_MODES
-from mxarray.transforms.quantization import quantize
+from mxarray.transforms.rules.quantize import quantize
 
 _NAME = "MLAWeights"
 _TENSORS = ("dq", "uq_qr", "uk", "dkv_kr", "gamma_cq", "gamma_ckv", "smooth")

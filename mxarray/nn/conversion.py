@@ -11,8 +11,8 @@ import torch
 from mxarray.core.errors import describe
 from mxarray.nn import experts, projecting
 from mxarray.nn.linear import GroupedLinear, Linear
-from mxarray.prepared import check_recipe
-from mxarray.recipe import Recipe
+from mxarray.training.prepared import check_recipe
+from mxarray.training.recipe import Recipe
 
 M = TypeVar("M", bound=torch.nn.Module)
 Patterns = str | Sequence[str]

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.nn import projecting
 from mxarray.nn.linear import recipe_repr
-from mxarray.recipe import Recipe
 from mxarray.routing import combine, dispatch
+from mxarray.training.recipe import Recipe
 
 _IMPLEMENTATION = "mxarray"
 
@@ -42,7 +42,7 @@ def _forward(
     rows = layer(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), down)
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(
-            rows, blocking.scale_index(len(rows), None, groups, rows.device)
+            rows, row_indices.scale_index(len(rows), None, groups, rows.device)
         )
     return combine(rows, routing, top_k_weights).to(hidden_states.dtype)
 

@@ -6,8 +6,8 @@ from mxarray import recipes
 from mxarray.core.errors import as_int
 from mxarray.core.groups import Groups
 from mxarray.nn import projecting
-from mxarray.prepared import check_recipe
-from mxarray.recipe import Recipe
+from mxarray.training.prepared import check_recipe
+from mxarray.training.recipe import Recipe
 
 
 def recipe_repr(recipe: Recipe) -> str:

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
-from mxarray.operands import copies, request, split_keys, weight_copies
-from mxarray.prepared import as_weight
 from mxarray.primitives.axes import zero_past_groups
-from mxarray.projection import project
-from mxarray.recipe import Dot, Recipe
-from mxarray.transforms.products import grouped_matmul, matmul
+from mxarray.training.operands import copies, request, split_keys, weight_copies
+from mxarray.training.prepared import as_weight
+from mxarray.training.project import project
+from mxarray.training.recipe import Dot, Recipe
+from mxarray.transforms.rules.products import grouped_matmul, matmul
 
 
 def _draw_key(*dots: Dot) -> torch.Tensor | None:
@@ -113,5 +113,5 @@ def add_group_bias(y: torch.Tensor, bias: torch.Tensor | None, groups: Groups) -
     if bias is None:
         return y
     groups = groups.to(y.device)
-    by_row = bias.to(y.dtype).index_select(0, blocking.scale_index(y.shape[0], None, groups, y.device))
+    by_row = bias.to(y.dtype).index_select(0, row_indices.scale_index(y.shape[0], None, groups, y.device))
     return y + zero_past_groups(by_row, groups)

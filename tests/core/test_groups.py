@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.torch_internals import tree_map
 
 
@@ -68,7 +68,7 @@ def test_bad_sizes_are_refused(make, sizes, error, message):
 @pytest.mark.parametrize("ends", [[9, 3, 70], [-5, 40, 2], [2**63 - 1, -(2**63), 0]])
 def test_unchecked_ends_are_clamped_into_bounds(ends):
     groups = tree_map(lambda _: torch.tensor(ends), mx.Groups.from_counts([1, 1, 1]))
-    bounded = blocking.bounded_ends(groups, 50).tolist()
+    bounded = row_indices.bounded_ends(groups, 50).tolist()
     assert [0, *bounded, 50] == sorted([0, *bounded, 50])
-    index = blocking.scale_index(50, 8, groups, groups.device)
-    assert 0 <= index.min() <= index.max() < blocking.scale_count(50, 8, groups)
+    index = row_indices.scale_index(50, 8, groups, groups.device)
+    assert 0 <= index.min() <= index.max() < row_indices.scale_count(50, 8, groups)

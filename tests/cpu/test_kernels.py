@@ -8,10 +8,18 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.core.encoding import Encoding
+from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, launch
-from mxarray.primitives.backends.cpu.kernels import choose, decode, encode, measure, quantize, rotate, skinny
+from mxarray.primitives.backends.cpu.kernels import (
+    choose,
+    decode,
+    encode,
+    few_rows,
+    measure,
+    quantize,
+    rotate,
+)
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 from tests.helpers import run_python
 
@@ -53,8 +61,8 @@ def every_portable_source(format, axis, dtype):
         yield choose.source(encoding)
         yield encode.source(encoding._replace(rounding="stochastic"), spans, dtype)
         yield rotate.source(16, axis, False, dtype)
-    elif skinny.decodes(format.grid):
-        yield skinny.source(format, *spans, format.is_two_level, axis == -1)
+    elif few_rows.decodes(format.grid):
+        yield few_rows.source(format, *spans, format.is_two_level, axis == -1)
 
 
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.nvfp4], ids=str)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.cli import modes
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import evolve
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cuda import products
 from mxarray.primitives.backends.cuda.kernels import decode
+from mxarray.testing import modes
 from tests.helpers import assert_equal, assert_product, decoded, spans, varied
 
 SIZES = (77, 90, 34)

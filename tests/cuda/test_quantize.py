@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.core.encoding import Given
 from mxarray.core.groups import wrap_ends
+from mxarray.formats.request import Given
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cuda import decode, launch, quantize
-from mxarray.transforms.quantization import encoding_of
+from mxarray.transforms.rules.quantize import encoding_of
 from tests.helpers import DTYPES, PRESETS, assert_equal, assert_same_bytes, every_bfloat16, varied
 
 KEY = mx.random.key(-12345)

@@ -10,9 +10,9 @@ import mxarray as mx
 from mxarray.cli import devices, main
 from mxarray.cli.diagnosis.watch import Watch
 from mxarray.cli.layer import layer_around, synthetic_weights
-from mxarray.cli.verification import SUITES
-from mxarray.cli.verification.check import Check
 from mxarray.core.torch_internals import unnoticed
+from mxarray.testing.conformance import SUITES
+from mxarray.testing.conformance.check import Check
 from tests.cann.checks import Refusal
 from tests.cann.signatures import ENTRY_POINTS
 from tests.test_cli import row

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.cli.verification.mla import sample_weights
 from mxarray.primitives.backends import selection
+from mxarray.testing.conformance.mla import sample_weights
 from tests.transforms.helpers import jit
 
 

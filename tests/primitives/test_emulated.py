@@ -13,11 +13,11 @@ import torch
 
 import mxarray as mx
 from mxarray.core import noise
-from mxarray.core.encoding import Given
+from mxarray.formats.request import Given
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.emulated import codes
 from mxarray.primitives.backends.reference import codes as table
-from mxarray.transforms.quantization import encoding_of
+from mxarray.transforms.rules.quantize import encoding_of
 from tests.helpers import (
     ML_DTYPES,
     assert_equal,

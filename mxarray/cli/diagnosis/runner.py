@@ -14,8 +14,8 @@ from mxarray.cli.diagnosis import calls, causes
 from mxarray.cli.diagnosis.journal import Journal
 from mxarray.cli.diagnosis.report import Report, Result, Running, record
 from mxarray.cli.diagnosis.watch import Watch
-from mxarray.cli.verification.check import Check, Departure, Mismatch
 from mxarray.core.torch_internals import unnoticed
+from mxarray.testing.conformance.check import Check, Departure, Mismatch
 
 _PASSED = "It did not fail again with a wait after each operator, so it may depend on timing."
 _LOST = "The device no longer answers in this process, so an earlier fault may be the real cause."

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import GIVEN, Encoding, Job
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
+from mxarray.formats.request import GIVEN, Encoding, Job
 from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.cpu import decode, products, quantize, rotate, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
@@ -33,7 +33,7 @@ class Cpu(Backend):
             span = blocking.spans.get(-1) or 0
             if span % 8:
                 return f"along the last axis the cpu kernels need a multiple of 8 as block, got {span}"
-            if span > PIECE and not (blocking.format.is_mx and blocking.format.run and is_measured):
+            if span > PIECE and not (blocking.block.is_mx and blocking.block.run and is_measured):
                 return f"along the last axis the cpu kernels need a block of at most {PIECE}, got {span}"
         return None
 

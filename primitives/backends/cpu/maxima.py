@@ -2,8 +2,8 @@
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.blocking import Geometry
+from mxarray.core import row_indices
+from mxarray.core.geometry import Geometry
 from mxarray.primitives.backends.cpu import passes
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import measure
@@ -39,6 +39,8 @@ class Maxima:
         if self._spans.rows is None and groups is None:
             bits = bits.amax(-2, keepdim=True)
         elif self._spans.rows is None and groups is not None:
-            owner = blocking.slot_groups(groups, self._x.shape[-2], self._height)[:, None].expand(bits.shape)
+            owner = row_indices.slot_groups(groups, self._x.shape[-2], self._height)[:, None].expand(
+                bits.shape
+            )
             bits = bits.new_zeros(self._geometry.scale_shape).scatter_reduce_(-2, owner, bits, "amax")
         return bits.view(torch.float32)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core.blocking import Geometry
+from mxarray.core.geometry import Geometry
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import launch
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleGrid, Spans, Tiling

@@ -11,7 +11,7 @@ from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
 from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.cpu import gemm, memory, pairs, skinny
+from mxarray.primitives.backends.cpu import bfloat16_dot, few_rows, gemm, memory
 from mxarray.primitives.backends.cpu.decode import dequantize
 from mxarray.primitives.backends.cpu.panels import Panels
 
@@ -99,8 +99,8 @@ def _without_panels(a: Operand, w: Operand, ends: list[int], dtype: torch.dtype)
     """The product by one of the kernels for few tokens an expert, if one takes it."""
     if not isinstance(w, QuantizedTensor) or not dtype.is_floating_point:
         return None
-    result = pairs.product(a, w, ends, dtype)
-    return skinny.product(a, w, ends, dtype) if result is None else result
+    result = bfloat16_dot.product(a, w, ends, dtype)
+    return few_rows.product(a, w, ends, dtype) if result is None else result
 
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import torch
 
-from mxarray.core import blocking, noise, packing
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Job
+from mxarray.core import noise, packing
+from mxarray.core.geometry import Geometry, from_grid
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.core.torch_internals import materialized
+from mxarray.formats.request import Job
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cpu import memory, passes, rotate
@@ -78,7 +78,7 @@ class _Plan:
                 two_level.global_scales(extremes["size"], encoding),
                 passes.Grid(geometry.whole),
             )
-            self._global_scale = blocking.from_grid(self._outer.decode, geometry.groups)
+            self._global_scale = from_grid(self._outer.decode, geometry.groups)
             outer = (*self._grid.arguments, self._outer.encode.data_ptr(), self._outer.decode.data_ptr())
         output = (
             self._data.data_ptr(),
@@ -109,7 +109,7 @@ class _Plan:
         return self._step(kernel, False, *self._grid.arguments, self._factors.data_ptr(), *output)
 
     def result(self) -> QuantizedTensor:
-        _, format, axis, groups, _ = self._geometry
+        format, axis, groups = self._encoding.format, self._geometry.axis, self._geometry.groups
         return assemble(
             self._data,
             self._scales,

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 
 from mxarray.core import packing
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Encoding
+from mxarray.core.geometry import Geometry
 from mxarray.core.tensor import QuantizedTensor, assemble, refiller
+from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.cpu import passes
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import choose, encode, measure

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Job
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats.request import Job
 from mxarray.primitives.backends.base import Backend
 
 try:

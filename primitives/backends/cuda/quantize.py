@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 
 from mxarray.core import packing
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Job
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
+from mxarray.formats.request import Job
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cuda import launch, specs
 from mxarray.primitives.backends.cuda.kernels import quantize as kernels

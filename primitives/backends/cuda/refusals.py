@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from mxarray.core.elements import Integer, Minifloat
-from mxarray.core.encoding import Encoding
-from mxarray.core.formats import Format
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats import Format, Integer, Minifloat
+from mxarray.formats.request import Encoding
 
 # A block must fit in one program's registers.
 _LONGEST_RUN, _LONGEST_SIDE = 256, 128

@@ -8,10 +8,9 @@ import math
 
 import attrs
 
-from mxarray.core.blocking import Geometry
-from mxarray.core.elements import Element, Integer, Minifloat
-from mxarray.core.encoding import GIVEN, Encoding, float32
-from mxarray.core.formats import Format
+from mxarray.core.geometry import Geometry
+from mxarray.formats import Element, Format, Integer, Minifloat
+from mxarray.formats.request import GIVEN, Encoding, float32
 from mxarray.primitives.backends.emulated.two_level import full_range
 
 _ONE = 1 << 23

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from mxarray.core.encoding import Job
-from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats import Format
+from mxarray.formats.request import Job
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.emulated import codes, gemm, products, rotation, scaling

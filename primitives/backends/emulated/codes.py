@@ -9,7 +9,7 @@ import torch
 
 from mxarray.core import noise
 from mxarray.core.derived import constant
-from mxarray.core.elements import Element, HiFloat8, Integer, Minifloat
+from mxarray.formats import Element, HiFloat8, Integer, Minifloat
 
 EXPONENT = 0x7F800000
 BINADE = 1 << 23

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import pad_matrices
 from mxarray.core.torch_internals import grouped_mm
@@ -35,12 +35,12 @@ def _aligned(x: torch.Tensor, padded_axes: tuple[int, ...]) -> torch.Tensor:
 
 
 def _on_hopper(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
-    ends = blocking.bounded_ends(groups, len(a if b.ndim == 3 else b)).int()
+    ends = row_indices.bounded_ends(groups, len(a if b.ndim == 3 else b)).int()
     if b.ndim == 2:
         sums = grouped_mm(_aligned(a.mT, (-1,)).mT, _aligned(b, (-1,)), ends)
         return sums[:, : len(a), : b.shape[-1]]
     sums = grouped_mm(_aligned(a, (-1,)), _aligned(b, (-2, -1)), ends)
-    return sums[:, : b.shape[-1]].masked_fill_(blocking.rows_past(groups, len(a)), 0)
+    return sums[:, : b.shape[-1]].masked_fill_(row_indices.rows_past(groups, len(a)), 0)
 
 
 def _in_tiles(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
@@ -48,14 +48,14 @@ def _in_tiles(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
     rows = len(a if b.ndim == 3 else b)
     height = -(-rows // len(groups))
     if height == 1:  # each token is a tile, and no tile is spent on an empty group
-        owner = blocking.scale_index(rows, None, groups, a.device)
+        owner = row_indices.scale_index(rows, None, groups, a.device)
     else:
-        owner = blocking.slot_groups(groups, rows, height)
+        owner = row_indices.slot_groups(groups, rows, height)
 
     def tiles(x: torch.Tensor) -> torch.Tensor:
         x = zero_past_groups(x, groups)
         return torch.unflatten(
-            x if height == 1 else blocking.spread(x, groups, height)[:-height], 0, (-1, height)
+            x if height == 1 else row_indices.spread(x, groups, height)[:-height], 0, (-1, height)
         )
 
     if b.ndim == 2:  # a group's tiles are added up, so their sums must not be rounded first
@@ -63,7 +63,7 @@ def _in_tiles(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor:
         return sums.new_zeros(len(groups), *sums.shape[1:]).index_add_(0, owner, sums).to(a.dtype)
     sums = dense(tiles(a), b.index_select(0, owner)).flatten(0, 1)
     if height > 1:
-        sums = sums.index_select(0, blocking.spread_index(groups, rows, height).clamp_max(len(sums) - 1))
+        sums = sums.index_select(0, row_indices.spread_index(groups, rows, height).clamp_max(len(sums) - 1))
     return zero_past_groups(sums, groups)
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from mxarray.core import blocking, packing
-from mxarray.core.blocking import Geometry
+from mxarray.core import packing, row_indices
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 
 
@@ -15,16 +15,16 @@ def _of_runs(sizes: torch.Tensor, axis: int, span: int) -> torch.Tensor:
 
 
 def _of_runs_in_groups(sizes: torch.Tensor, groups: Groups, span: int) -> torch.Tensor:
-    return _of_runs(blocking.spread(sizes, groups, span)[..., :-span, :], -2, span)
+    return _of_runs(row_indices.spread(sizes, groups, span)[..., :-span, :], -2, span)
 
 
 def _of_groups(sizes: torch.Tensor, groups: Groups) -> torch.Tensor:
     """A few runs for each group, and then each run takes in twice as many of the following, step by step."""
     rows = sizes.shape[-2]
     span = -(-rows // len(groups))
-    maxima, first = _of_runs_in_groups(sizes, groups, span), blocking.first_slots(groups, rows, span)
+    maxima, first = _of_runs_in_groups(sizes, groups, span), row_indices.first_slots(groups, rows, span)
     slot = torch.arange(maxima.shape[-2], device=sizes.device)
-    last = first.index_select(0, blocking.slot_groups(groups, rows, span) + 1) - 1
+    last = first.index_select(0, row_indices.slot_groups(groups, rows, span) + 1) - 1
     for stage in range((rows // span).bit_length()):
         maxima = torch.maximum(maxima, maxima.index_select(-2, torch.minimum(slot + 2**stage, last)))
     return maxima.index_select(-2, first[:-1])

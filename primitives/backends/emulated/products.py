@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.primitives import factors
@@ -67,7 +67,7 @@ def grouped_matmul(
     def piece(left: torch.Tensor, right: torch.Tensor, first: int) -> torch.Tensor:
         if right.ndim == 3:
             return multiply(left, right, groups)
-        return multiply(left, right, wrap_ends(blocking.bounded_ends(groups, b.shape[0]) - first))
+        return multiply(left, right, wrap_ends(row_indices.bounded_ends(groups, b.shape[0]) - first))
 
     sums = (
         multiply(parts.a, parts.b, groups) if dtype.is_floating_point else exact_sums(piece, parts.a, parts.b)

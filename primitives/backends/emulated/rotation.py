@@ -6,7 +6,7 @@ transform of its own, and the whole stays orthogonal.
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups
 from mxarray.primitives.axes import zero_past_groups
 
@@ -31,7 +31,7 @@ def _ragged_runs(
 ) -> torch.Tensor:
     length, size, along = values.shape[axis], len(signs), (values.shape[axis], *[1] * (-1 - axis))
     position = torch.arange(length, device=values.device)
-    place, extent = blocking.places(length, groups, values.device)
+    place, extent = row_indices.places(length, groups, values.device)
     factor, sign = values.new_ones(length), signs[place & size - 1]
     values = values if inverse else values * sign.view(along)
     for half in (1 << stage for stage in range(size.bit_length() - 1)):

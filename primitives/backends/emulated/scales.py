@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core import blocking
-from mxarray.core.blocking import Geometry
+from mxarray.core import row_indices
 from mxarray.core.derived import constant
-from mxarray.core.elements import e4m3
-from mxarray.core.encoding import GIVEN, Encoding, Given
-from mxarray.core.formats import NAN_SCALE
+from mxarray.core.geometry import Geometry, as_grid, from_grid
 from mxarray.core.tensor import QuantizedTensor, geometry
+from mxarray.formats import NAN_SCALE, e4m3
+from mxarray.formats.request import GIVEN, Encoding, Given
 from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends.emulated import codes, two_level
 from mxarray.primitives.backends.emulated.codes import BINADE, EXPONENT
@@ -50,7 +49,7 @@ def decode(q: QuantizedTensor) -> torch.Tensor:
         )
     if q.global_scale is None:
         return scales
-    outer = blocking.as_grid(q.global_scale, q.groups).index_select(-2, geometry(q).scale_groups(q.device))
+    outer = as_grid(q.global_scale, q.groups).index_select(-2, geometry(q).scale_groups(q.device))
     return (scales * outer).clamp(-two_level.LARGEST, two_level.LARGEST)
 
 
@@ -92,7 +91,9 @@ def without_gaps(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
         return part
     if geometry.split is None:
         return zero_past_groups(part, groups)
-    return blocking.regroup(part, groups, geometry.shape[-2], blocking.Slots(span), blocking.Slots(span))
+    return row_indices.regroup(
+        part, groups, geometry.shape[-2], row_indices.Slots(span), row_indices.Slots(span)
+    )
 
 
 def _powers_of_two(
@@ -114,7 +115,7 @@ def _two_level(
     errors: two_level.Errors,
 ) -> Scaling:
     group = geometry.scale_groups(amax.device)
-    split = geometry.split and blocking.groups_of_slots(
+    split = geometry.split and row_indices.groups_of_slots(
         geometry.split, geometry.shape[-2], geometry.spans[-2] or 1
     )
     largest = block_maxima(
@@ -124,9 +125,7 @@ def _two_level(
     outer = two_level.global_scales(largest, encoding)
     by_block = two_level.Global(*(part.index_select(-2, group) for part in outer))
     scales, factor = two_level.block_scales(amax, wanted, by_block, encoding, errors)
-    return Scaling(
-        scales.contiguous(), None, blocking.from_grid(outer.decode, geometry.groups), factor.contiguous()
-    )
+    return Scaling(scales.contiguous(), None, from_grid(outer.decode, geometry.groups), factor.contiguous())
 
 
 def choose(

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from mxarray.core import noise, packing
-from mxarray.core.blocking import Geometry
 from mxarray.core.derived import constant
-from mxarray.core.elements import Element
-from mxarray.core.encoding import Encoding, Given, Job
-from mxarray.core.formats import Format
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, geometry
+from mxarray.formats import Element, Format
+from mxarray.formats.request import Encoding, Given, Job
 from mxarray.primitives.axes import blocks, smoothed, zero_past_groups
 from mxarray.primitives.backends.emulated import codes, rotation, scales, two_level
 from mxarray.primitives.backends.emulated.maxima import block_maxima

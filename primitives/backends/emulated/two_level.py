@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core import elements
-from mxarray.core.encoding import Encoding, float32
+from mxarray import formats
+from mxarray.formats.request import Encoding, float32
 from mxarray.primitives.backends.emulated import codes
 
 LARGEST = torch.finfo(torch.float32).max
-_E4M3 = elements.e4m3
+_E4M3 = formats.e4m3
 
 
 class Global(NamedTuple):

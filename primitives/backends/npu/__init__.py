@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from mxarray.core.encoding import Encoding, Job
-from mxarray.core.formats import Format
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats import Format
+from mxarray.formats.request import Encoding, Job
 from mxarray.primitives import factors
 from mxarray.primitives.backends.emulated import Emulated
 from mxarray.primitives.backends.npu import (

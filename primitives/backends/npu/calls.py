@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, map_parts
 from mxarray.primitives import layouts
@@ -36,7 +36,7 @@ Product = Callable[[Any, Any, torch.Tensor, torch.dtype], torch.Tensor]
 
 def ends_of_all_rows(groups: Groups, rows: int) -> torch.Tensor:
     """A grouped quantizer's last end must be the row count, so the rows past the last group form one more."""
-    return torch.nn.functional.pad(blocking.bounded_ends(groups, rows).int(), (0, 1), value=rows)
+    return torch.nn.functional.pad(row_indices.bounded_ends(groups, rows).int(), (0, 1), value=rows)
 
 
 def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -97,6 +97,6 @@ def over_groups(product: Product, a: Operand, b: Operand, groups: Groups, dtype:
     if 0 in a.shape or 0 in b.shape:
         stack = () if b.ndim == 3 else groups.ends.shape
         return groups.ends.new_zeros((*stack, a.shape[0], b.shape[-1]), dtype=dtype)
-    ends = blocking.bounded_ends(groups, rows)
+    ends = row_indices.bounded_ends(groups, rows)
     result = product(a, b, ends, dtype) if len(ends) <= MAX_GROUPS else _in_chunks(product, a, b, ends, dtype)
-    return result.masked_fill_(blocking.rows_past(groups, rows), 0) if b.ndim == 3 else result
+    return result.masked_fill_(row_indices.rows_past(groups, rows), 0) if b.ndim == 3 else result

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core import elements, packing
+from mxarray import formats
+from mxarray.core import packing
 from mxarray.core.derived import constant
-from mxarray.core.elements import Element
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
+from mxarray.formats import Element
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.emulated.codes import look_up
 
@@ -28,16 +29,16 @@ class Dtype(NamedTuple):
 
 
 DTYPES: dict[Element, Dtype] = {
-    elements.e5m2: Dtype(291, torch.float8_e5m2),
-    elements.e4m3: Dtype(292, torch.float8_e4m3fn),
-    elements.e2m1: Dtype(296, torch.uint8),
-    elements.e1m2: Dtype(297, torch.uint8),
-    elements.hif8: Dtype(290, torch.uint8),
-    elements.int8: Dtype(258, torch.int8),
-    elements.int4: Dtype(285, torch.int32),  # eight to a word, in the order that they already have
+    formats.e5m2: Dtype(291, torch.float8_e5m2),
+    formats.e4m3: Dtype(292, torch.float8_e4m3fn),
+    formats.e2m1: Dtype(296, torch.uint8),
+    formats.e1m2: Dtype(297, torch.uint8),
+    formats.hif8: Dtype(290, torch.uint8),
+    formats.int8: Dtype(258, torch.int8),
+    formats.int4: Dtype(285, torch.int32),  # eight to a word, in the order that they already have
 }
-FP8 = (elements.e4m3, elements.e5m2)
-FLOAT8 = (*FP8, elements.hif8)
+FP8 = (formats.e4m3, formats.e5m2)
+FLOAT8 = (*FP8, formats.hif8)
 
 
 def tag(q: QuantizedTensor) -> int | None:
@@ -61,7 +62,7 @@ def codes(q: QuantizedTensor) -> torch.Tensor:
 @functools.cache
 def e4m3_codes(element: Element) -> tuple[int, ...] | None:
     """The E4M3 code of each code, if E4M3 holds every value."""
-    code_of = {repr(elements.e4m3.value(code)): code for code in range(256)}
+    code_of = {repr(formats.e4m3.value(code)): code for code in range(256)}
     names = [repr(element.value(code)) for code in range(1 << element.storage_bits)]
     return tuple(code_of[name] for name in names) if code_of.keys() >= set(names) else None
 
@@ -71,10 +72,10 @@ def _table(element: Element) -> torch.Tensor:
 
 
 def as_int8(q: QuantizedTensor) -> QuantizedTensor:
-    if q.format.element == elements.int8:
+    if q.format.element == formats.int8:
         return q
     narrow = packing.unpack(layouts.row_major(q).data, 4, stored(q).shape[-1])
-    format = q.format.replace(element=elements.int8)
+    format = q.format.replace(element=formats.int8)
     return evolve(
         q, data=torch.add(narrow, narrow >= 8, alpha=240), format=format, layout=ND, _padding=(0, 0)
     )
@@ -88,4 +89,4 @@ def widened(q: QuantizedTensor) -> QuantizedTensor:
     q = layouts.row_major(q)
     narrow = packing.unpack(q.data, element.storage_bits, stored(q).shape[-1])
     data = look_up(constant(_table, q.device, element), narrow)
-    return evolve(q, data=data, format=q.format.replace(element=elements.e4m3), _padding=(0, 0))
+    return evolve(q, data=data, format=q.format.replace(element=formats.e4m3), _padding=(0, 0))

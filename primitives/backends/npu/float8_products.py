@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor, evolve
@@ -19,7 +19,7 @@ _RUN, _TILE = 128, (128, 128)
 def takes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     pair = {a.format.element, b.format.element}
     return (
-        pair <= set(dtypes.FP8) or pair == {elements.hif8}
+        pair <= set(dtypes.FP8) or pair == {formats.hif8}
     ) and a.format.scale is b.format.scale is torch.float32
 
 
@@ -39,7 +39,7 @@ def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
 
 
 def _codes(a: QuantizedTensor, b: QuantizedTensor, takes_tiles: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    b = tiles.only_as(b, NZ if takes_tiles and a.format.element != elements.e5m2 else None)
+    b = tiles.only_as(b, NZ if takes_tiles and a.format.element != formats.e5m2 else None)
     return dtypes.codes(layouts.row_major(a)), dtypes.codes(b)
 
 
@@ -87,9 +87,9 @@ def matmul(
 def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     by_group = b.ndim == 2
     a, b = (
-        (layouts.restored(a, True), layouts.restored(b, False))
+        (layouts.repacked(a, True), layouts.repacked(b, False))
         if by_group
-        else (layouts.restored(a, False), b)
+        else (layouts.repacked(a, False), b)
     )
     if a.format.along is not None:
         scale, x_scale = (scale_vectors.like_codes(q.scales, q) for q in (b, a))

@@ -2,7 +2,7 @@
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.primitives import factors, layouts
@@ -16,15 +16,15 @@ _BLOCK = 256
 
 
 def takes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
-    activations = isinstance(a.format.element, elements.Integer) and factors.is_outer(a, -1, False)
-    return activations and b.format.element == elements.int4 and b.format.run > 0 and not b.format.is_mx
+    activations = isinstance(a.format.element, formats.Integer) and factors.is_outer(a, -1, False)
+    return activations and b.format.element == formats.int4 and b.format.run > 0 and not b.format.is_mx
 
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     a, b, (k, n) = call.a, call.b, call.b.shape[-2:]
     if b.format.run % _BLOCK or b.groups is not None or call.bias is not None or a.zero_point is not None:
         return "INT4 weights in blocks need multiples of 256, no groups, no bias and symmetric activations"
-    if a.format.element == elements.int4:
+    if a.format.element == formats.int4:
         if call.grouped or k % 1024 or n % 256 or k >= 65536 or call.dtype == torch.float32:
             return "A4W4 in blocks needs matmul, K % 1024 = N % 256 = 0, and a 16-bit result"
         return capabilities.lacks("A4W4", chips=ALL, since=(9, 1) if capabilities.chip == "950" else (0, 0))
@@ -44,8 +44,8 @@ def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
 def _operands(
     a: QuantizedTensor, b: QuantizedTensor, transposed: bool
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
-    return layouts.restored(layouts.row_major(a), False), refine(
-        layouts.restored(layouts.row_major(b), transposed), _BLOCK
+    return layouts.repacked(layouts.row_major(a), False), refine(
+        layouts.repacked(layouts.row_major(b), transposed), _BLOCK
     )
 
 
@@ -55,7 +55,7 @@ def _correction(b: QuantizedTensor) -> torch.Tensor:
 
 
 def _product(a: QuantizedTensor, b: QuantizedTensor, _: None, dtype: torch.dtype) -> torch.Tensor:
-    is_a4 = a.format.element == elements.int4
+    is_a4 = a.format.element == formats.int4
     a, b = _operands(a, b, transposed=is_a4)
     if is_a4:
         zero_point = torch.zeros_like(b.scales) if b.zero_point is None else b.zero_point

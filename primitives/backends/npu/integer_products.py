@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
@@ -49,7 +49,7 @@ def _product(
     if dtype == torch.int32:
         return _call(_as_int8(a, b), a.scales.new_ones(1), bias=bias, output_dtype=dtype)
     static = scale_vectors.is_single(a) and (bias is None or not bias.is_floating_point())
-    in_words = all(q.format.element == elements.int4 and stored(q).shape[-1] % 8 == 0 for q in (a, b))
+    in_words = all(q.format.element == formats.int4 and stored(q).shape[-1] % 8 == 0 for q in (a, b))
     # An axis of one word would leave open which axis is packed.
     has_int4 = not (static and dtype == torch.bfloat16) and (
         installed().chip != "950" or installed().cann >= (9, 1)
@@ -118,7 +118,7 @@ def requantized_matmul(
 def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     (rows, columns), is_950 = stored(b).shape[-2:], installed().chip == "950"
     b = b if is_950 or rows % 16 == columns % 32 == 0 else layouts.row_major(b)  # NZ must be whole tiles
-    codes = _as_int8(layouts.restored(a, transposed=False), b)
+    codes = _as_int8(layouts.repacked(a, transposed=False), b)
     if dtype == torch.int32:  # a 950 wants a scale, which it ignores
         scale = ends.new_zeros(len(ends), b.shape[-1]) if is_950 else None
         return calls.grouped_matmul(*codes, ends, scale=scale, output_dtype=dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.derived import kept
 from mxarray.core.errors import CapabilityError
 from mxarray.core.layouts import NZ
@@ -75,7 +75,7 @@ def _weight(w: Operand) -> torch.Tensor:
     codes: torch.Tensor = kept(
         w.data,
         (w.transposed, w.format),
-        lambda: dtypes.codes(layouts.with_layout(layouts.restored(w, False), NZ)),
+        lambda: dtypes.codes(layouts.with_layout(layouts.repacked(w, False), NZ)),
     )
     return codes
 
@@ -93,7 +93,7 @@ def _scale(q: Operand, is_weight: bool) -> torch.Tensor | None:
 def _options(o: Operands, s: Settings) -> dict[str, Any]:
     by_tile, is_int8 = (
         int(s.cache_mode == 3),
-        isinstance(o.uq_qr, QuantizedTensor) and o.uq_qr.format.element == elements.int8,
+        isinstance(o.uq_qr, QuantizedTensor) and o.uq_qr.format.element == formats.int8,
     )
     options = {
         "cache_index": o.slots if s.paged else None,
@@ -121,7 +121,7 @@ def _options(o: Operands, s: Settings) -> dict[str, Any]:
     }
     tagged = ["token_x", "weight_dq", "weight_uq_qr", "weight_dkv_kr", *["kv_cache"] * (s.cache_mode > 0)]
     return options | {
-        f"{name}_dtype": dtypes.DTYPES[elements.hif8].code for name in tagged if s.weight_mode == _HIFLOAT8
+        f"{name}_dtype": dtypes.DTYPES[formats.hif8].code for name in tagged if s.weight_mode == _HIFLOAT8
     }
 
 

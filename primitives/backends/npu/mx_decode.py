@@ -2,14 +2,14 @@
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import dtypes, mx_products
 from mxarray.primitives.backends.npu.chips import Capabilities, vendor
 
 # Not E5M2: the kernel overflows to infinity, and saturating that would also change E5M2's own infinities.
-_ELEMENTS = (elements.e4m3, elements.e2m1, elements.e1m2)
+_ELEMENTS = (formats.e4m3, formats.e2m1, formats.e1m2)
 
 
 def refusal(capabilities: Capabilities, q: QuantizedTensor) -> str | None:

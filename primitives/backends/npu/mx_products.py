@@ -6,11 +6,11 @@ to MXFP8, which changes no value.
 
 import torch
 
-from mxarray.core import elements
-from mxarray.core.formats import Format
+from mxarray import formats
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import NZ
 from mxarray.core.tensor import QuantizedTensor
+from mxarray.formats import Format
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import batches, calls, dtypes, tiles
 from mxarray.primitives.backends.npu.chips import Capabilities, installed, vendor
@@ -42,7 +42,7 @@ def _scales(q: QuantizedTensor) -> torch.Tensor:
 
 
 def _is_w4a8(partner: Format | None, w: QuantizedTensor) -> bool:
-    pairing = partner is not None and (partner.element, w.format.element) == (elements.e4m3, elements.e2m1)
+    pairing = partner is not None and (partner.element, w.format.element) == (formats.e4m3, formats.e2m1)
     return pairing and tiles.available(installed(), w, NZ)
 
 
@@ -50,18 +50,18 @@ def _is_mxfp4(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     """An axis of one byte would leave open which axis is packed."""
     shapes = (*a.shape[-2:], *b.shape[-2:])
     whole_bytes = a._padding[1] % 2 == b._padding[1] % 2 == a.shape[-1] % 2 == 0
-    return a.format.element == b.format.element == elements.e2m1 and whole_bytes and min(shapes) > 2
+    return a.format.element == b.format.element == formats.e2m1 and whole_bytes and min(shapes) > 2
 
 
 def as_weight(w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
     if _is_w4a8(partner, w):
-        return layouts.with_layout(paired(layouts.restored(w, transposed=True)), NZ)
+        return layouts.with_layout(paired(layouts.repacked(w, transposed=True)), NZ)
     return paired(w)
 
 
 def _as_mxfp8(a: QuantizedTensor, b: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
     a, b = dtypes.widened(a), dtypes.widened(b)
-    return a, tiles.only_as(b, NZ if a.format.element == elements.e4m3 else None)
+    return a, tiles.only_as(b, NZ if a.format.element == formats.e4m3 else None)
 
 
 def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -69,7 +69,7 @@ def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: 
     if b.ndim == 2:
         b = layouts.row_major(b)
     else:
-        a = layouts.restored(a, transposed=False)
+        a = layouts.repacked(a, transposed=False)
     w4a8 = b.ndim == 3 and dtype != torch.float32 and _is_w4a8(a.format, b)
     if w4a8:
         b = as_weight(b, a.format)
@@ -98,7 +98,7 @@ def _product(
     """`[M, K] x [K, N] + [N]`"""
     a = layouts.row_major(a)
     if dtype != torch.float32 and _is_w4a8(a.format, b) and (bias is None or bias.dtype == dtype):
-        a, b = layouts.restored(a, transposed=False), tiles.only_as(layouts.restored(b, transposed=True), NZ)
+        a, b = layouts.repacked(a, transposed=False), tiles.only_as(layouts.repacked(b, transposed=True), NZ)
         bias = None if bias is None else bias[None]
     else:
         is_usual = (

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 
-from mxarray.core import blocking, elements, packing, scale_layouts
-from mxarray.core.encoding import Encoding
+from mxarray import formats
+from mxarray.core import packing, row_indices, scale_layouts
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import pad_matrices
 from mxarray.core.tensor import QuantizedTensor, assemble, map_parts
+from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.npu import calls, dtypes
 from mxarray.primitives.backends.npu.chips import Capabilities, Release, vendor
 
 _ROUND_MODES = {"nearest": "rint", "away": "round", "floor": "floor"}
-_ELEMENTS = (*dtypes.FP8, elements.e2m1, elements.e1m2)
+_ELEMENTS = (*dtypes.FP8, formats.e2m1, formats.e1m2)
 
 
 def _rule(encoding: Encoding, dtype: torch.dtype) -> dict[str, Any] | None:
@@ -28,7 +30,7 @@ def _rule(encoding: Encoding, dtype: torch.dtype) -> dict[str, Any] | None:
         return {"scale_alg": 1}
     # This algorithm rounds the maximum to bfloat16 first.
     if encoding.scale_rule == "round_up" and (format.element, format.run, dtype) == (
-        elements.e2m1,
+        formats.e2m1,
         32,
         torch.bfloat16,
     ):
@@ -75,7 +77,7 @@ def _value(
     """Wrap an operator's results, without the parts that only padded its input."""
     format, axis = encoding.format, encoding.axis
     width = packing.packed_length(x.shape[-1], format.element.storage_bits)
-    rows, columns, _ = scale_layouts.shape(blocking.Geometry(x.shape, format, axis, groups), "paired")[-3:]
+    rows, columns, _ = scale_layouts.shape(Geometry(x.shape, format, axis, groups), "paired")[-3:]
     data = data.view(torch.uint8)[..., : x.shape[-2], :width].contiguous()
     scales = scales.view(torch.uint8)[..., :rows, :columns, :].contiguous()
     return assemble(data, scales, format, axis, x, groups, "paired")
@@ -105,8 +107,10 @@ def _grouped(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[to
 def _spread(x: torch.Tensor, groups: Groups, encoding: Encoding) -> Sequence[torch.Tensor]:
     """Move each group to where its scales begin, so that the ungrouped operator restarts there."""
     pair = 2 * encoding.format.run
-    data, scales = _single(blocking.spread(x, groups, pair), encoding)
-    return data.view(torch.uint8).index_select(-2, blocking.spread_index(groups, x.shape[-2], pair)), scales
+    data, scales = _single(row_indices.spread(x, groups, pair), encoding)
+    return data.view(torch.uint8).index_select(
+        -2, row_indices.spread_index(groups, x.shape[-2], pair)
+    ), scales
 
 
 def _grouped_since(encoding: Encoding) -> Release:
@@ -118,14 +122,14 @@ def _one(
     capabilities: Capabilities, x: torch.Tensor, groups: Groups | None, encoding: Encoding
 ) -> QuantizedTensor:
     if x.numel() == 0:
-        geometry = blocking.Geometry(x.shape, encoding.format, encoding.axis, groups)
+        geometry = Geometry(x.shape, encoding.format, encoding.axis, groups)
         shapes = x.shape, scale_layouts.shape(geometry, "paired")
         parts: Sequence[torch.Tensor] = [x.new_zeros(shape, dtype=torch.uint8) for shape in shapes]
     elif groups is None or encoding.axis == -1:
         parts = _single(x, encoding)
     elif (
         x.ndim == 2
-        and encoding.format.element != elements.e1m2
+        and encoding.format.element != formats.e1m2
         and _has_fused_kernels(x, encoding)
         and not capabilities.lacks("it", "grouped scale rules", since=_grouped_since(encoding))
     ):

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from mxarray.core import elements
-from mxarray.core.blocking import Geometry
-from mxarray.core.encoding import Encoding, Given
+from mxarray import formats
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
+from mxarray.formats.request import Encoding, Given
 from mxarray.primitives.backends.emulated import codes, scaling
 from mxarray.primitives.backends.emulated.scales import without_gaps
 from mxarray.primitives.backends.npu import calls, dtypes
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
 
-_INTEGERS = {elements.int8: torch.int8, elements.int4: torch.quint4x2}
+_INTEGERS = {formats.int8: torch.int8, formats.int4: torch.quint4x2}
 
 
 def refusal(capabilities: Capabilities, encoding: Encoding) -> str | None:
@@ -44,7 +44,7 @@ def _dynamic(
 ) -> Any:
     """The codes and scales from `npu_dynamic_quant`, or None if it does not fit."""
     spans, options = geometry.spans, _options(encoding)
-    is_int4 = encoding.format.element == elements.int4
+    is_int4 = encoding.format.element == formats.int4
     if x.dtype == torch.float32 or x.ndim > 8 or any(spans.values()) or (is_int4 and x.shape[-1] % 8):
         return None
     if geometry.split is not None or (encoding.target_max is not None and capabilities.cann < (9, 1)):
@@ -66,13 +66,13 @@ def _has_block_kernel(
     capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding
 ) -> bool:
     tile, element = (geometry.spans.get(-2, 1), geometry.spans.get(-1, 1)), encoding.format.element
-    if x.ndim > 3 or element == elements.int4 or encoding.target_max not in (None, 15, 56, 224, 32768):
+    if x.ndim > 3 or element == formats.int4 or encoding.target_max not in (None, 15, 56, 224, 32768):
         return False
     if capabilities.chip != "950":
         return tile == (1, 128) and x.dtype != torch.float32
     if tile[0] not in (1, 128, 256, 512) or tile[1] not in (64, 128, 192, 256):
         return False
-    is_recent = x.dtype == torch.float32 or element == elements.int8
+    is_recent = x.dtype == torch.float32 or element == formats.int8
     if geometry.split is None:  # CANN 9.0 leaves NaN and infinity out of a block's maximum
         return capabilities.cann >= ((9, 2) if is_recent else (9, 1))
     since = (9, 1) if encoding.target_max is None else (9, 2)
@@ -98,9 +98,9 @@ def _blockwise(
 
 
 def _cast(
-    values: torch.Tensor, element: elements.Element, rounding: str, draws: torch.Tensor | None
+    values: torch.Tensor, element: formats.Element, rounding: str, draws: torch.Tensor | None
 ) -> torch.Tensor:
-    if element == elements.int4 or values.numel() == 0:  # the operator does not divide into int4
+    if element == formats.int4 or values.numel() == 0:  # the operator does not divide into int4
         return codes.encode(values, element, rounding, draws)
     dtype, flat = dtypes.DTYPES[element], values.clamp(element.min, element.max).view(-1, values.shape[-1])
     result: torch.Tensor = vendor().npu_quantize(flat, flat.new_ones(1), None, dtype.tag or dtype.storage, 1)
@@ -113,7 +113,7 @@ def quantize(
     format, axis, parts = encoding.format, encoding.axis, None
     geometry = Geometry(x.shape, format, axis, groups)
     measured = encoding.symmetric and given.scale is None and x.numel() > 0
-    if measured and (encoding.target_max is None or format.element == elements.hif8):
+    if measured and (encoding.target_max is None or format.element == formats.hif8):
         arguments = capabilities, x, geometry, encoding, given
         parts = _dynamic(*arguments) or _blockwise(*arguments)
     if parts is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.primitives import layouts
@@ -20,14 +20,14 @@ def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) ->
     shape, element = q.shape, q.format.element
     if len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
         return False
-    if element == elements.int8 and not q.format.is_mx:
+    if element == formats.int8 and not q.format.is_mx:
         return layout.c0 == 32 and capabilities.chip in ALL
     if capabilities.lacks("NZ", "4-bit NZ"):
         return False
-    if element == elements.e2m1 and q.format.is_mx:  # CANN 9.0 cannot cast these back
+    if element == formats.e2m1 and q.format.is_mx:  # CANN 9.0 cannot cast these back
         return shape[-2] % 64 == shape[-1] % 64 == 0 and capabilities.cann >= (9, 1 if layout.c0 == 32 else 2)
     return layout.c0 == 32 and (
-        element == elements.e4m3 or (element == elements.hif8 and capabilities.cann >= (9, 1))
+        element == formats.e4m3 or (element == formats.hif8 and capabilities.cann >= (9, 1))
     )
 
 
@@ -55,7 +55,7 @@ def _cast(q: QuantizedTensor, data: torch.Tensor, layout: Layout, format: int) -
     if q.format.element.storage_bits == 4 and layout.c0 == 32:
         tags["input_dtype"] = dtype.code
         if format == _NZ:
-            tags["customize_dtype"] = dtypes.DTYPES[elements.e4m3].code
+            tags["customize_dtype"] = dtypes.DTYPES[formats.e4m3].code
     result: torch.Tensor = vendor().npu_format_cast(data.view(dtype.storage), format, **tags)
     return result.view(torch.uint8)
 

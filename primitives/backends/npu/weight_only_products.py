@@ -6,7 +6,7 @@ largest, which for one scale per column is a power of two, and the float32 rest 
 
 import torch
 
-from mxarray.core import elements
+from mxarray import formats
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, stored
 from mxarray.primitives import factors, layouts
@@ -24,10 +24,10 @@ def _block(b: QuantizedTensor) -> int:
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     a, b = call.a, call.b
-    is_integer = isinstance(b, QuantizedTensor) and b.format.element in (elements.int8, elements.int4)
+    is_integer = isinstance(b, QuantizedTensor) and b.format.element in (formats.int8, formats.int4)
     if not is_integer or b.format.scale is not torch.float32 or call.by_group:
         return "with a plain operand, the Ascend multiplies only INT8 or INT4 weights under float32 scales"
-    (k, n), is_int4, block = b.shape[-2:], b.format.element == elements.int4, _block(b)
+    (k, n), is_int4, block = b.shape[-2:], b.format.element == formats.int4, _block(b)
     if a.dtype != call.dtype or a.dtype == torch.float32:
         return "a weight-only product needs activations and a result of one 16-bit dtype"
     if (
@@ -74,7 +74,7 @@ def matmul(
     b, rest = _split(b, dtype)
     parts = [scale_vectors.like_codes(part, b) if _block(b) else dtypes.dense(part) for part in _parts(b)]
     codes = dtypes.codes(b)
-    if b.transposed and b.format.element == elements.int4:
+    if b.transposed and b.format.element == formats.int4:
         codes = codes.mT.clone().mT  # torch_npu sees the transposition only in storage that was made as int32
     sums = vendor().npu_weight_quant_batchmatmul(
         dtypes.dense(a).flatten(0, -2), codes, *parts, antiquant_group_size=_block(b)

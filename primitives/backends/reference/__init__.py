@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from mxarray.core.encoding import Job
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats.request import Job
 from mxarray.primitives.backends.emulated import Emulated, scaling
 from mxarray.primitives.backends.reference import codes, products
 from mxarray.primitives.layouts import plain

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core import noise
-from mxarray.core.elements import Element
+from mxarray.formats import Element
 
 
 class _Tables(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from mxarray.core import blocking
+from mxarray.core import row_indices
 from mxarray.core.groups import Groups
 from mxarray.core.packing import extended
 from mxarray.core.tensor import Operand
@@ -37,7 +37,9 @@ def grouped_matmul(
     parts, integers = _operands(a, b, b.ndim == 2)
     left, right = values(decode, parts.a), values(decode, parts.b)
     rows = left.shape[0] if right.ndim == 3 else right.shape[0]
-    spans = itertools.starmap(slice, itertools.pairwise([0, *blocking.bounded_ends(groups, rows).tolist()]))
+    spans = itertools.starmap(
+        slice, itertools.pairwise([0, *row_indices.bounded_ends(groups, rows).tolist()])
+    )
     if right.ndim == 2:
         sums = torch.stack([_product(left[:, span], right[span], integers) for span in spans])
     else:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.encoding import GIVEN, Encoding
+from mxarray.formats.request import GIVEN, Encoding
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
 from mxarray.primitives.backends.cpu.kernels import scales

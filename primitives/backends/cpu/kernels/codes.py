@@ -3,7 +3,7 @@
 import math
 
 from mxarray.core import noise
-from mxarray.core.elements import Element, HiFloat8, Integer, Minifloat
+from mxarray.formats import Element, HiFloat8, Integer, Minifloat
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import hifloat8

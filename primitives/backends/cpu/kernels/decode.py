@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.formats import Format
+from mxarray.formats import Format
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, words
+from mxarray.primitives.backends.cpu.kernels import codes, floats, lanes16, scales
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
 from mxarray.primitives.backends.emulated.two_level import LARGEST
 
@@ -62,7 +62,7 @@ def source(
     has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
     matrix, top = k.task // a.band_count, a.top + k.task % a.band_count * a.band
     is_wide = dtype in (torch.bfloat16, torch.float32) and not has_global_scale
-    narrow, smallest = words.element_of(format) if is_wide else None, SMALLEST_SAFE if watch else 2.0**-126
+    narrow, smallest = lanes16.element_of(format) if is_wide else None, SMALLEST_SAFE if watch else 2.0**-126
     unsafe = k.variable(k.constant(I1, 0, lanes))
 
     with k.loop(top, (top + a.band).min(a.bottom)) as row:
@@ -85,10 +85,10 @@ def source(
                     k.store(target, in_float32(found, column, count), length)
                     return
                 byte = reader.load(a.scales, I8, start, column, count)
-                ordinary = words.is_ordinary(byte, narrow, smallest, _LARGEST_SAFE).all()
-                ordinary &= words.is_number(found, narrow).all()
+                ordinary = lanes16.is_ordinary(byte, narrow, smallest, _LARGEST_SAFE).all()
+                ordinary &= lanes16.is_number(found, narrow).all()
                 with k.when(ordinary):
-                    bits = words.decode(found, byte, narrow)
+                    bits = lanes16.decode(found, byte, narrow)
                     k.store(target, bits if size == 2 else bits.to(I32) << 16, length)
                 with k.when(~ordinary):
                     k.store(target, in_float32(found, column, count), length)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.elements import HiFloat8
-from mxarray.core.encoding import Encoding
+from mxarray.formats import HiFloat8
+from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats

@@ -1,6 +1,6 @@
 """Vector code for HiFloat8. It has at most 3 mantissa bits, so most of the work fits in byte lanes."""
 
-from mxarray.core.elements import hif8
+from mxarray.formats import hif8
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 

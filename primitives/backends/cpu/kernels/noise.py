@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from mxarray.core import noise
-from mxarray.core.encoding import Encoding
+from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.cpu.jit.vector import I32, Value
 from mxarray.primitives.backends.cpu.kernels.tiles import Tile
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.encoding import GIVEN, Encoding
+from mxarray.formats.request import GIVEN, Encoding
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, words
+from mxarray.primitives.backends.cpu.kernels import codes, floats, lanes16, scales
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
@@ -41,7 +41,7 @@ class _Quantize(Tile):
         self.a = self.k.arguments(Arguments)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (self.k.buffer((PIECE + LANES) * 4) for _ in range(3))
-        self.narrow = words.element_of(encoding.format) if words.encodes(encoding, dtype) else None
+        self.narrow = lanes16.element_of(encoding.format) if lanes16.encodes(encoding, dtype) else None
         self.offsets, self.ordinary = (
             self.k.buffer((PIECE + LANES) * 2),
             self.k.variable(self.k.constant(I1, 1)),
@@ -71,7 +71,7 @@ class _Quantize(Tile):
             k.store(self.inverses + i * 4, choice.multiplier)
             k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))
             if self.narrow:
-                offsets, ordinary = words.offsets(choice.byte, largest, self.narrow)
+                offsets, ordinary = lanes16.offsets(choice.byte, largest, self.narrow)
                 k.store(self.offsets + i * 2, offsets)
                 self.ordinary.value &= (
                     ordinary if count is None else ordinary | (k.iota(LANES) >= count.to(I32))
@@ -100,7 +100,7 @@ class _Quantize(Tile):
     ) -> None:
         bits = self.load(source, column, count)
         if self.narrow and len(factors) == 1:
-            result = words.encode(bits, factors[0], self.narrow)
+            result = lanes16.encode(bits, factors[0], self.narrow)
         else:
             inverse, bits = factors[0], bits & factors[1]
             size, draws = floats.magnitude(bits, self.dtype), self.noise.at(row, column)

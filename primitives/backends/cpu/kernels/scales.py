@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from mxarray.core.elements import e4m3
-from mxarray.core.encoding import Encoding, float32
-from mxarray.core.formats import NAN_SCALE, Format
+from mxarray.formats import NAN_SCALE, Format, e4m3
+from mxarray.formats.request import Encoding, float32
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes

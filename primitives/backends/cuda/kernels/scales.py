@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mxarray.core import elements, formats
+from mxarray import formats
 from mxarray.primitives.backends.cuda import specs
 from mxarray.primitives.backends.cuda.kernels import codes
 from mxarray.primitives.backends.cuda.kernels.floats import (
@@ -16,7 +16,7 @@ from mxarray.primitives.backends.cuda.kernels.floats import (
     saturate,
 )
 
-_E4M3 = tl.constexpr(specs.codes(elements.e4m3))
+_E4M3 = tl.constexpr(specs.codes(formats.e4m3))
 _NAN_SCALE = tl.constexpr(formats.NAN_SCALE)
 _ONE = tl.constexpr(1 << 23)
 

@@ -1,0 +1,1 @@
+"""Checks of a gradient rule, and of a device against the reference."""

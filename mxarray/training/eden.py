@@ -1,0 +1,103 @@
+"""MS-EDEN, the unbiased quantizer of Quartet II (Panferov et al., arXiv 2601.22813)."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from mxarray import formats
+from mxarray.core import row_indices
+from mxarray.core.errors import as_int, describe
+from mxarray.core.groups import Groups
+from mxarray.core.keys import required_key
+from mxarray.core.record import Record, record
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry
+from mxarray.formats import Format, per_tensor
+from mxarray.primitives.axes import blocks
+from mxarray.primitives.backends.emulated.two_level import full_range
+from mxarray.primitives.reblock import refined
+from mxarray.transforms.autograd import unlinked
+from mxarray.transforms.rules.quantize import Quantizer, as_quantizer, dequantize, encoding_of, quantize
+from mxarray.transforms.tracing import traceable
+
+_SCALES = per_tensor(formats.e4m3)
+_SHORTEST = 32
+
+
+@record
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+class Eden(Record):
+    """Keeps the codes of `quantizer`, and corrects its E4M3 block scales instead.
+
+    The scales of each run of `size` values are multiplied by `<x, x> / <x, q>` and rounded stochastically.
+    After a keyed Hadamard transform of that size, the result is close to unbiased. That fails for a
+    few values, so the last `length % 32` of an axis or group are rounded stochastically instead.
+    Call it like a Quantizer.
+    """
+
+    quantizer: Quantizer
+    size: int
+
+    def __init__(self, quantizer: Quantizer | Format, size: int = 128) -> None:
+        inner, size = as_quantizer("Eden", quantizer), as_int("Eden", "size", size)
+        if not (
+            isinstance(inner, Quantizer) and inner.format.is_two_level and inner.format.run in (8, 16, 32)
+        ):
+            raise TypeError(
+                f"Eden: needs E4M3 scales on 8, 16 or 32 values, like mx.nvfp4, got {describe(quantizer)}."
+            )
+        if size % inner.format.run or not 0 < size <= 1024:
+            raise ValueError(f"Eden: size must be a multiple of {inner.format.run} up to 1024, got {size}.")
+        self._fill(inner, size)
+
+    @property
+    def needs_key(self) -> bool:
+        return True
+
+    def __call__(
+        self, x: torch.Tensor, axis: int = -1, groups: Groups | None = None, key: torch.Tensor | None = None
+    ) -> QuantizedTensor:
+        return _corrected(self, x, axis, groups, key)
+
+
+def _corrected_scales(x: torch.Tensor, q: QuantizedTensor, size: int, key: Any) -> torch.Tensor:
+    runs = geometry(q)._replace(block=q.format.replace(block=size))
+    exact, rounded = blocks(x, runs), blocks(dequantize(unlinked(q), torch.float32), runs)
+    unit = exact / exact.abs().amax(-1, keepdim=True)  # so that no square overflows
+    correction = ((unit * exact).sum(-1) / (unit * rounded).sum(-1)).nan_to_num(1, 1, 1)
+    one = x.new_ones(q.scales.shape[:-2] + (1,) * min(q.ndim, 2))
+    wanted = dequantize(QuantizedTensor.from_parts(q.scales, one, _SCALES)) * refined(
+        correction, runs, q.format.run
+    )
+    return quantize(wanted, _SCALES, q.axis, scale=1.0, rounding="stochastic", key=key).data
+
+
+def _with_headroom(quantizer: Quantizer) -> Quantizer:
+    """Unbiased stochastic rounding under the same global scale."""
+    encoding = encoding_of(quantizer, -1)
+    target = max(quantizer.format.grid.max * 16 / 17, full_range(encoding) / 448)
+    scale_max = min(full_range(encoding) / target, 448)
+    return Quantizer(quantizer.format, rounding="stochastic", target_max=target, scale_max=scale_max)
+
+
+@traceable
+def _corrected(eden: Eden, x: torch.Tensor, axis: int, groups: Groups | None, key: Any) -> QuantizedTensor:
+    q = eden.quantizer(x, axis, groups, key)
+    key, x = required_key("Eden", key, "rounding the scales", x.device), x.detach()
+    split, length = geometry(q).split, x.shape[q.axis]
+    if split is None and length % _SHORTEST == 0:
+        return evolve(q, scales=_corrected_scales(x.float(), q, eden.size, key.flip(0)))
+    place, extent = row_indices.places(length, split, x.device)
+    short = (place >= extent // _SHORTEST * _SHORTEST).view(-1, *[1] * (-1 - q.axis))
+    scales = _corrected_scales(x.float().masked_fill(short, 0), q, eden.size, key.flip(0))
+    rest = _with_headroom(eden.quantizer)(x, axis, groups, key)
+    by_scale = blocks(short.expand(x.shape), geometry(q))[..., 0].bool()
+    by_byte = (
+        short
+        if q.axis == -2
+        else torch.arange(q.data.shape[-1], device=x.device)
+        >= (length // _SHORTEST * _SHORTEST * q.format.element.storage_bits // 8)
+    )
+    return evolve(
+        q, data=torch.where(by_byte, rest.data, q.data), scales=torch.where(by_scale, rest.scales, scales)
+    )

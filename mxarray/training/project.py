@@ -1,0 +1,86 @@
+"""A linear layer, dense or grouped, whose forward and backward products are quantized."""
+
+import math
+
+import torch
+
+from mxarray import recipes
+from mxarray.core.errors import check_float_tensor
+from mxarray.core.groups import Groups
+from mxarray.core.keys import required_key
+from mxarray.core.tensor import QuantizedTensor
+from mxarray.core.validation import check_same_device
+from mxarray.primitives.groups import groups_for
+from mxarray.training import rule as projection_rule
+from mxarray.training.prepared import PreparedWeight, check_recipe
+from mxarray.training.recipe import Recipe
+from mxarray.transforms.autograd import is_wanted
+from mxarray.transforms.tracing import traceable
+
+
+def _weight_settings(recipe: Recipe) -> tuple[object, ...]:
+    forward, dgrad = recipe.forward, recipe.dgrad
+    return forward.rhs, dgrad.rhs, forward.rotation, dgrad.rotation, recipe.requantize, recipe.follows_forward
+
+
+def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: torch.Tensor | None) -> Recipe:
+    if recipe is None:
+        recipe = w.recipe if isinstance(w, PreparedWeight) else recipes.mxfp8
+    check_recipe("project", recipe, key)
+    if isinstance(w, PreparedWeight):
+        made, asked = (_weight_settings(r) for r in (w.recipe, recipe))
+        if made != asked:
+            raise ValueError(
+                f"project: the recipe quantizes the weight with {asked}, but it was prepared with {made}. "
+                "Leave out the recipe, or prepare the weight again."
+            )
+    return recipe
+
+
+@traceable
+def project(
+    x: torch.Tensor,
+    w: torch.Tensor | PreparedWeight,
+    groups: Groups | None = None,
+    recipe: Recipe | None = None,
+    key: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`x @ w` in the dtype of `x`, with all three products of a training step quantized by `recipe`.
+
+    With `groups`, `x` is `[T, K]` and `w` is `[G, K, N]`. Without, `x` is `[..., K]` and `w` is `[K, N]`.
+    `w` may be a transposed view, or come from `mx.prepare`. `recipe` defaults to that of a prepared
+    weight, and otherwise to `mx.recipes.mxfp8`. Only the quantized operands that the wanted gradients
+    need are saved for the backward pass.
+    """
+    check_float_tensor("project", "x", x)
+    if isinstance(w, QuantizedTensor):
+        raise TypeError(
+            "project: the weight needs a copy blocked along each axis, got one QuantizedTensor. Pass the "
+            "float weight or mx.prepare(w, recipe), or use mx.matmul or mx.grouped_matmul."
+        )
+    if not isinstance(w, PreparedWeight):
+        check_float_tensor("project", "w", w)
+    recipe = _recipe_for(w, recipe, key)
+    # Better now than in the backward pass.
+    for name, wanted in (("dgrad", is_wanted(x)), ("wgrad", is_wanted(w))):
+        required_key(
+            "project",
+            key,
+            f"the recipe's {name}" if wanted and getattr(recipe, name).needs_key else None,
+            x.device,
+        )
+    check_same_device("project", x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
+    ranks_fit = (x.ndim >= 1 and len(w.shape) == 2) if groups is None else (x.ndim, len(w.shape)) == (2, 3)
+    if not ranks_fit or x.shape[-1] != w.shape[-2]:
+        form = "without groups, needs x [..., K] and w [K, N]"
+        if groups is not None:
+            form = "with groups, needs x [T, K] and w [G, K, N]"
+        fix = " For weights stored [N, K], pass w.mT." if ranks_fit else ""
+        raise ValueError(f"project: {form}, got shapes {tuple(x.shape)} and {tuple(w.shape)}.{fix}")
+    if groups is None:
+        y = projection_rule.rule(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, None, recipe, key)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+    groups = groups_for("project", groups, x.shape[0], x.device)
+    if groups.ends.shape[0] != w.shape[0]:
+        raise ValueError(f"project: needs one weight for each of the {len(groups)} groups, got {w.shape[0]}.")
+    return projection_rule.rule(x, w, groups, recipe, key)

@@ -1,0 +1,75 @@
+"""What to quantize in the three products of a training step."""
+
+from collections.abc import Callable
+
+import attrs
+
+from mxarray.core.errors import describe
+from mxarray.core.record import Record, record
+from mxarray.core.tensor import Operand
+from mxarray.transforms.rules.quantize import QuantizerLike, as_quantizer, check_rotation
+from mxarray.transforms.rules.rotate import Hadamard
+
+
+@record
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+class Dot(Record):
+    """The quantizers of one product's two operands.
+
+    Each is a `Format`, a `Quantizer`, a function `(x, axis=, groups=, key=)`, or None for unquantized.
+    A `rotation` turns both along the summed axis first, with the same signs, and so cancels in the product.
+    """
+
+    lhs: Callable[..., Operand] | None
+    rhs: Callable[..., Operand] | None
+    rotation: Hadamard | None
+
+    def __init__(self, lhs: QuantizerLike, rhs: QuantizerLike, rotation: Hadamard | None = None) -> None:
+        check_rotation("Dot", rotation)
+        self._fill(as_quantizer("Dot", lhs), as_quantizer("Dot", rhs), rotation)
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether a built-in part draws random numbers."""
+        return any(
+            isinstance(part, Record) and getattr(part, "needs_key", False)
+            for part in (self.lhs, self.rhs, self.rotation)
+        )
+
+
+@record
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+class Recipe(Record):
+    """The three products of `mx.project`, for input `x`, weight `w` and output gradient `dy`.
+
+    With `requantize`, the backward products start from the forward's quantized `x` and `w`, not from the
+    originals. With `clip_mask`, values that the forward clipped get no gradient. With either, the backward
+    pass sees `x` and `w` after the forward's rotation, and turns their gradients back.
+    """
+
+    forward: Dot
+    """`x @ w`"""
+    dgrad: Dot
+    """`dy @ w.mT`"""
+    wgrad: Dot
+    """`x.mT @ dy`"""
+    requantize: bool
+    clip_mask: bool
+
+    def __init__(
+        self, forward: Dot, dgrad: Dot, wgrad: Dot, requantize: bool = False, clip_mask: bool = False
+    ) -> None:
+        for name, dot in (("forward", forward), ("dgrad", dgrad), ("wgrad", wgrad)):
+            if not isinstance(dot, Dot):
+                raise TypeError(
+                    f"Recipe: {name} must be an mx.Dot(lhs, rhs), got {describe(dot)}. "
+                    "mx.Dot(None, None) leaves a product unquantized."
+                )
+        for name, flag in (("requantize", requantize), ("clip_mask", clip_mask)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"Recipe: {name} must be True or False, got {describe(flag)}.")
+        self._fill(forward, dgrad, wgrad, requantize, clip_mask)
+
+    @property
+    def follows_forward(self) -> bool:
+        return self.requantize or self.clip_mask

@@ -1,0 +1,204 @@
+"""Products of a few tokens with a packed weight, which is decoded in registers.
+
+A chunk is 16 words of 16 bits. A phase takes the code at one position in every word, so its lanes hold every
+second or fourth element. The host arranges the tokens or the result to match.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from mxarray.formats import Element, Format, Integer, Minifloat
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel, Variable
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, I64, Value
+from mxarray.primitives.backends.cpu.kernels import scales
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES as SCALE_LANES
+
+LANES = 16
+TOKENS = 4
+"""The most that share one decoding."""
+MOST_SCALES = 4096
+"""In one row of a task."""
+_ROW_BLOCK = 32
+
+
+class Arguments(NamedTuple):
+    """A task is one group by one strip of the result's columns."""
+
+    x: Any
+    out: Any
+    data: Any
+    scales: Any
+    global_scales: Any
+    edges: Any
+    """int64: the first token of each group, then the end of the last."""
+    depth: Any
+    width: Any
+    scale_rows: Any
+    scale_columns: Any
+    strip: Any
+    strip_count: Any
+
+
+def phases(element: Element) -> int:
+    return 16 // element.bits
+
+
+def decodes(element: Element) -> bool:
+    """Whether a shift and a mask turn a code into an integer or a half-precision float."""
+    if isinstance(element, Minifloat):
+        fits = element.specials in ("none", "nan") and element.exponent_bits < 5
+        return element.bits in (4, 8) and (fits or (element.exponent_bits, element.specials) == (5, "ieee"))
+    return isinstance(element, Integer)
+
+
+def gain(element: Element) -> float:
+    """What that leaves to be multiplied into the tokens."""
+    return 2.0 ** (15 - element.bias) if isinstance(element, Minifloat) else element.value(1)
+
+
+class _Skinny:
+    def __init__(self, format: Format, rows: int | None, columns: int | None, has_global_scale: bool) -> None:
+        self.k = k = Kernel()
+        self.a = a = k.arguments(Arguments)
+        self.format, self.element, self.phases = format, format.grid, phases(format.grid)
+        self.row_span, self.column_span, self.chunk = rows, columns, LANES * self.phases
+        self.group, self.left = k.task // a.strip_count, k.task % a.strip_count * a.strip
+        self.right = (self.left + a.strip).min(a.width)
+        self.weight = a.data + self.group * a.depth * a.width // self.phases * 2
+        self.outer = k.load(a.global_scales + self.group * 4, F32) if has_global_scale else None
+        self.scales = k.buffer((MOST_SCALES + SCALE_LANES) * 4)
+        self.largest = k.variable(k.constant(I8, 0, 2 * LANES))
+
+    def emit(self, body: Any) -> str:
+        k = self.k
+        first, end = (k.load(self.a.edges + self.group * 8 + offset, I64) for offset in (0, 8))
+        k.batches(first, end, TOKENS, body)
+        if self.has_nan_codes:  # they were read as numbers. A NaN in the result makes the host start again.
+            with k.when(self.largest.value.largest().equals(0x7F)):
+                k.store(self.a.out + (first * self.a.width + self.left) * 4, k.constant(F32, math.nan))
+        return k.finish()
+
+    @property
+    def has_nan_codes(self) -> bool:
+        return isinstance(self.element, Minifloat) and self.element.specials == "nan"
+
+    def words(self, address: Value, watch: bool = True) -> Value:
+        words = self.k.load(address, I16, LANES)
+        if self.has_nan_codes and watch:
+            self.largest.value = self.largest.value.max(words.view(I8) & 0x7F)
+        return words
+
+    def phase(self, words: Value, number: int) -> Value:
+        element = self.element
+        top = words << 16 - element.bits * (number + 1)
+        if not isinstance(element, Minifloat):
+            return top.shift_signed(16 - element.bits).to(I32, signed=True).to(F32)
+        fields = (1 << element.bits - 1) - 1 << 10 - element.mantissa_bits
+        return (top.shift_signed(5 - element.exponent_bits) & fields - 0x8000).view(F16).to(F32)
+
+    def read_scales(self, row: Value, first: Value, total: Value) -> None:
+        """Decode `total` scales of a stored row onto the stack."""
+        k, a, size = self.k, self.a, self.format.scale_dtype.itemsize
+        scale_row = 0 if self.row_span is None else row // self.row_span
+        source = a.scales + ((self.group * a.scale_rows + scale_row) * a.scale_columns + first) * size
+
+        def body(i: Value, count: Value | None) -> None:
+            values = k.load(
+                source + i * size,
+                F32 if size == 4 else I8,
+                SCALE_LANES,
+                None if count is None else count * size,
+            )
+            values = values if size == 4 else scales.value(k, values, self.format)
+            k.store(self.scales + i * 4, values if self.outer is None else values * self.outer)
+
+        k.vectors(0, total, SCALE_LANES, body)
+
+    def zeros(self, count: int) -> list[Variable]:
+        return [self.k.variable(self.k.constant(F32, 0, LANES)) for _ in range(count)]
+
+    def dot(self, tokens: list[Value]) -> None:
+        """The weight is stored `[N, K]`. Each token comes in the order of the phases."""
+        k, a, span = self.k, self.a, self.column_span
+        with k.loop(self.left, self.right) as row:
+            self.read_scales(row, row * 0, a.scale_columns)
+            source, sums = self.weight + row * a.depth // self.phases * 2, self.zeros(len(tokens))
+            xs = [a.x + token * a.depth * 4 for token in tokens]
+            with k.loop(0, a.depth // self.chunk) as number:
+                words, column = self.words(source + number * 2 * LANES), number * self.chunk
+                k.prefetch(source + number * 2 * LANES + 2048)
+                if span is None or span >= self.chunk:
+                    scale = k.load(self.scales + (0 if span is None else column // span * 4), F32)
+                else:
+                    scale = k.load(self.scales + column // span * 4, F32, self.chunk // span)
+                    scale = scale.take([lane * self.phases // span for lane in range(LANES)])
+                inputs = [
+                    [k.load(x + (column + i * LANES) * 4, F32, LANES) for i in range(self.phases)] for x in xs
+                ]
+                self.add_chunk(sums, [self.phase(words, i) for i in range(self.phases)], inputs, scale)
+            for token, total in zip(tokens, sums, strict=True):
+                k.store(a.out + (token * a.width + row) * 4, total.value.sum())
+
+    def add_chunk(
+        self, sums: list[Variable], weights: list[Value], inputs: list[list[Value]], scale: Value
+    ) -> None:
+        """The scale goes on each token's sum or on each phase, whichever are fewer."""
+        scales_sums = len(sums) < self.phases
+        weights = weights if scales_sums else [weight * scale for weight in weights]
+        for total, xs in zip(sums, inputs, strict=True):
+            partial = weights[0] * xs[0] if scales_sums else total.value.plus_product(weights[0], xs[0])
+            for weight, x in zip(weights[1:], xs[1:], strict=True):
+                partial = partial.plus_product(weight, x)
+            total.value = total.value.plus_product(partial, scale) if scales_sums else partial
+
+    def axpy(self, tokens: list[Value]) -> None:
+        """The weight is stored `[K, N]`. The result must be zero, and comes in the order of the phases."""
+        k, a, row_bytes = self.k, self.a, self.a.width // self.phases * 2
+        block, at_once = (
+            math.gcd(self.row_span or _ROW_BLOCK, _ROW_BLOCK),
+            min(TOKENS // len(tokens), self.phases),
+        )
+        xs = [a.x + token * a.depth * 4 for token in tokens]
+        with k.loop(0, a.depth, block) as top:
+            span = self.column_span
+            first, total = (
+                (top * 0, top * 0 + 1)
+                if span is None
+                else (self.left // span, (self.right - 1) // span - self.left // span + 1)
+            )
+            self.read_scales(top, first, total)
+            with k.loop(self.left, self.right, self.chunk) as column:
+                for start in range(0, self.phases, at_once):
+                    some = range(start, start + at_once)
+                    sums = {phase: self.zeros(len(tokens)) for phase in some}
+                    with k.loop(top, (top + block).min(a.depth)) as row:
+                        address = self.weight + row * row_bytes + column // self.phases * 2
+                        words, factors = (
+                            self.words(address, start == 0),
+                            [k.load(x + row * 4, F32) for x in xs],
+                        )
+                        if start == 0:
+                            k.prefetch(address + block * row_bytes)
+                        for phase in some:
+                            values = self.phase(words, phase)
+                            for partial, factor in zip(sums[phase], factors, strict=True):
+                                partial.value = partial.value.plus_product(values, factor)
+                    for phase in some:
+                        scale = self.column_scales(column, first, phase)
+                        for token, partial in zip(tokens, sums[phase], strict=True):
+                            slot = a.out + (token * a.width + column + phase * LANES) * 4
+                            k.store(slot, k.load(slot, F32, LANES).plus_product(partial.value, scale))
+
+    def column_scales(self, column: Value, first: Value, phase: int) -> Value:
+        span = self.column_span
+        if span is None or span >= self.chunk:
+            return self.k.load(self.scales + (0 if span is None else (column // span - first) * 4), F32)
+        values = self.k.load(self.scales + (column // span - first) * 4, F32, self.chunk // span)
+        return values.take([(lane * self.phases + phase) // span for lane in range(LANES)])
+
+
+def source(
+    format: Format, rows: int | None, columns: int | None, has_global_scale: bool, transposed: bool
+) -> str:
+    kernel = _Skinny(format, rows, columns, has_global_scale)
+    return kernel.emit(kernel.dot if transposed else kernel.axpy)

@@ -1,0 +1,1 @@
+"""The public form of each primitive, with its gradient rule."""
