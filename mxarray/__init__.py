@@ -7,15 +7,21 @@ from mxarray import distributed, nn, random, recipes
 from mxarray.analysis import analyze
 from mxarray.analysis import html as _html
 from mxarray.checkpoints import open_checkpoint
-from mxarray.core import tensor as _tensor
+from mxarray.core import record as _record
 from mxarray.core.errors import CapabilityError, FallbackWarning
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, NZ
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.files import load, save
 from mxarray.formats import (
+    Element,
     Format,
+    Hadamard,
+    Integer,
     Minifloat,
+    Part,
+    Quantizer,
+    Scaling,
     e1m2,
     e2m1,
     e2m3,
@@ -24,7 +30,10 @@ from mxarray.formats import (
     e5m2,
     e8m0,
     hif8,
+    int2,
+    int3,
     int4,
+    int6,
     int8,
     mxfp4,
     mxfp6_e2m3,
@@ -37,6 +46,7 @@ from mxarray.formats import (
     per_axis,
     per_block,
     per_tensor,
+    ue5m3,
 )
 from mxarray.interop import from_numpy, to_numpy
 from mxarray.mla.cache import MLACache
@@ -48,6 +58,7 @@ from mxarray.routing import combine, dispatch
 from mxarray.testing.check_vjp import check_vjp
 from mxarray.training.clipping import clipped
 from mxarray.training.eden import Eden
+from mxarray.training.plan import Plan
 from mxarray.training.prepared import PreparedWeight, prepare
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
@@ -57,8 +68,9 @@ from mxarray.transforms.rules import index as _indexing
 from mxarray.transforms.rules import parts as _parts
 from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.rules.products import grouped_matmul, matmul
-from mxarray.transforms.rules.quantize import Quantizer, dequantize, quantize, quantize_many
-from mxarray.transforms.rules.rotate import Hadamard
+from mxarray.transforms.rules.quantize import call_quantizer as _call_quantizer
+from mxarray.transforms.rules.quantize import dequantize, quantize, quantize_many
+from mxarray.transforms.rules.rotate import apply_rotation as _apply_rotation
 from mxarray.transforms.rules.truncate import truncate_scales
 
 __version__ = "0.1.0"
@@ -69,17 +81,22 @@ __all__ = [
     "CapabilityError",
     "Dot",
     "Eden",
+    "Element",
     "FallbackWarning",
     "Format",
     "Groups",
     "Hadamard",
+    "Integer",
     "MLACache",
     "MLAWeights",
     "Minifloat",
+    "Part",
+    "Plan",
     "PreparedWeight",
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
+    "Scaling",
     "analyze",
     "backend",
     "check_vjp",
@@ -100,7 +117,10 @@ __all__ = [
     "grad",
     "grouped_matmul",
     "hif8",
+    "int2",
+    "int3",
     "int4",
+    "int6",
     "int8",
     "jit",
     "load",
@@ -132,15 +152,18 @@ __all__ = [
     "to_numpy",
     "to_scale_layout",
     "truncate_scales",
+    "ue5m3",
     "value_and_grad",
     "vjp",
     "vmap",
 ]
 
-_tensor.METHODS.update(
+_record.METHODS.update(
     from_parts=_parts.from_parts,
     to=_parts.to,
     index=_indexing.index,
+    quantize=_call_quantizer,
+    rotate=_apply_rotation,
     matmul=matmul,
     portable=_portable,
     html=_html,

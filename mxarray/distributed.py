@@ -17,19 +17,15 @@ from mxarray import routing as local
 from mxarray.core.errors import as_int, check_float_tensor, describe
 from mxarray.core.groups import Groups, check_ends, wrap_ends
 from mxarray.core.keys import required_key
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, parts_of
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, gridded_parts, parts_of
 from mxarray.core.validation import check_quantized
+from mxarray.formats import Quantizer, QuantizerLike
+from mxarray.formats.quantizer import as_quantizer
 from mxarray.primitives import layouts
 from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.rules.quantize import (
-    Quantizer,
-    QuantizerLike,
-    as_quantizer,
-    dequantize,
-    quantize_many,
-)
+from mxarray.transforms.rules.quantize import dequantize, quantize_many
 
 if TYPE_CHECKING:  # a build of torch without torch.distributed lacks it
     from torch.distributed import ProcessGroup
@@ -157,7 +153,7 @@ def _exchange(x: Operand, plan: _Plan, *_: Any) -> Operand:
     q, count = layouts.plain(x), len(plan.source.counts)
     parts, shared = {}, False
     for name, part in parts_of(q).items():
-        if name == "global_scale" or (name != "data" and geometry(q).spans.keys() == {-1, -2}):
+        if name != "data" and (name not in gridded_parts(q) or geometry(q).spans.keys() == {-1, -2}):
             # A scale of many rows travels once for each group.
             parts[name], shared = (
                 _send_equal_shares(part.expand(count, *part.shape[1:]), plan.process_group),

@@ -139,10 +139,10 @@ def to_numpy(value: torch.Tensor | QuantizedTensor) -> NDArray[Any] | dict[str, 
     check_quantized("to_numpy", value)
     q, format = layouts.plain(layouts.cleaned(value)), value.format
     codes = packing.unpack(host_tensor("to_numpy", q.data), format.element.storage_bits, stored(q).shape[-1])
-    scale = "float8_e8m0fnu" if format.is_mx else "float8_e4m3fn" if format.is_two_level else None
+    own = format.scaling._scale_type.torch_dtype if format.scaling == format.scaling._scale_type else None
     parts: dict[str, Any] = {
         "codes": _array(codes.mT if q.transposed else codes, _ELEMENTS.get(format.element)),
-        "scales": _array(q.scales, scale),
+        "scales": _array(q.scales, None if own is None else dtype_name(own)),
         "format": format,
         "axis": q.axis,
         "dtype": q.dtype,
@@ -180,6 +180,7 @@ def _quantized(parts: Mapping[str, Any]) -> QuantizedTensor:
             f"got {list(parts)}."
         )
     format, ends, global_scale = parts["format"], parts.get("group_ends"), parts.get("global_scale")
+    global_scale = None if global_scale is None else np.asarray(global_scale)
     if not isinstance(format, Format):
         raise TypeError(f"from_numpy: format must be one such as mx.mxfp8, got {describe(format)}.")
     codes, scales = _codes(parts["codes"], format.element), _tensor(parts["scales"])
@@ -198,6 +199,8 @@ def _quantized(parts: Mapping[str, Any]) -> QuantizedTensor:
         codes, scales, axis = codes.mT, scales.mT.contiguous(), {-1: -2, -2: -1}.get(axis, axis)
         if zero_point is not None and zero_point.ndim > 1:
             zero_point = zero_point.mT.contiguous()
+        if format.outer not in (None, "tensor") and global_scale is not None and global_scale.ndim > 1:
+            global_scale = np.swapaxes(global_scale, -1, -2)
     q = QuantizedTensor.from_parts(
         packing.pack(codes, format.element.storage_bits),
         scales,
@@ -207,7 +210,7 @@ def _quantized(parts: Mapping[str, Any]) -> QuantizedTensor:
         dtype=parts.get("dtype", torch.float32),
         groups=None if ends is None else Groups.from_ends(_tensor(np.asarray(ends))),
         zero_point=zero_point,
-        global_scale=None if global_scale is None else _tensor(np.asarray(global_scale)),
+        global_scale=None if global_scale is None else _tensor(global_scale),
     )
     return q.mT if swap else q
 

@@ -3,10 +3,9 @@
 import torch
 
 from mxarray import formats
+from mxarray.formats import Hadamard, Quantizer, QuantizerLike
 from mxarray.training.eden import Eden
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.quantize import Quantizer, QuantizerLike
-from mxarray.transforms.rules.rotate import Hadamard
 
 __all__ = [
     "fp8",

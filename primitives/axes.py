@@ -6,10 +6,8 @@ from typing import TypeVar
 import torch
 
 from mxarray.core import row_indices
-from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.packing import extended
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, own_axes
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, gridded_parts, map_parts, own_axes, parts_of
 
 T = TypeVar("T", torch.Tensor, QuantizedTensor, Operand)
 
@@ -55,24 +53,8 @@ def reshape_rows(value: T, shape: Sequence[int], count: int) -> T:
 
 def as_matrices(q: QuantizedTensor) -> QuantizedTensor:
     """An untransposed stack of vectors as a stack of matrices of one row."""
-    return evolve(
-        map_parts(lambda part: part.unsqueeze(q.ndim - 1), q), global_scale=q.global_scale, _vectors=False
-    )
-
-
-def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """The values under each scale, on a further last axis, in row-major order. Zeros fill short blocks."""
-    x, rank = zero_past_groups(x, geometry.groups), x.ndim
-    for axis, span in sorted(geometry.spans.items()):
-        position, count = rank + axis, geometry.scale_shape[axis]
-        span = span or x.shape[position]
-        if axis == -2 and geometry.groups is not None:
-            slots = row_indices.Slots(1, restart=False), row_indices.Slots(1, run=span)
-            x = row_indices.regroup(x, geometry.groups, x.shape[-2], *slots)
-        elif count * span != x.shape[position]:
-            x = extended(x, position, count * span - x.shape[position])
-        x = torch.unflatten(x, position, (count, span)).movedim(position + 1, -1)
-    return x.flatten(rank)
+    parts = {name: part for name, part in parts_of(q).items() if name != "global_scale"} | gridded_parts(q)
+    return evolve(q, **{name: part.unsqueeze(q.ndim - 1) for name, part in parts.items()}, _vectors=False)
 
 
 def smoothed(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor | None) -> torch.Tensor:
@@ -84,11 +66,3 @@ def smoothed(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor | None
     return x.float() * smooth.float().index_select(
         0, row_indices.scale_index(x.shape[-2], None, groups, x.device)
     )
-
-
-def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-    """`x` with zeros in the rows that no group holds."""
-    if groups is None:
-        return x
-    past = row_indices.rows_past(groups, x.shape[-2])
-    return torch.where(past.view(*past.shape[:-2], *[1] * (x.ndim - past.ndim), *past.shape[-2:]), 0, x)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
-from mxarray.primitives.axes import as_matrices, swap_with_rows, zero_past_groups
+from mxarray.primitives.axes import as_matrices, swap_with_rows
 from mxarray.primitives.layouts import row_major
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 

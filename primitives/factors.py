@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.core import row_indices
-from mxarray.core.geometry import as_grid
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.geometry import WHOLE
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, stored
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, parts_of, stored
 from mxarray.formats import Integer
-from mxarray.primitives.axes import zero_past_groups
+from mxarray.formats.element import significant_bits
 
 
 class Factors(NamedTuple):
@@ -33,7 +34,7 @@ def _has_one_group(q: QuantizedTensor, summed: int, by_group: bool) -> bool:
 
 def is_outer(q: Operand, summed: int, by_group: bool) -> bool:
     """Whether the scales of `q` factor out of a sum along axis `summed`, or out of each group's sum."""
-    if not isinstance(q, QuantizedTensor) or q.format.scale is not torch.float32:
+    if not (isinstance(q, QuantizedTensor) and q.format.scaling._is_plain_factor and q.global_scale is None):
         return False
     axis = -3 - summed if q.transposed else summed
     return geometry(stored(q)).spans.get(axis, 1) is None and _has_one_group(q, summed, by_group)
@@ -43,9 +44,7 @@ def are_integers(a: Operand, b: Operand, by_group: bool = False) -> bool:
     """Whether the product is one sum of integers for each result."""
     pairs = ((a, -1), (b, -2))
     return all(
-        isinstance(q, QuantizedTensor)
-        and isinstance(q.format.element, Integer)
-        and is_outer(q, axis, by_group)
+        isinstance(q, QuantizedTensor) and type(q.format.element) is Integer and is_outer(q, axis, by_group)
         for q, axis in pairs
     )
 
@@ -74,12 +73,18 @@ def _broadcast(
     return part[None] if by_group else part
 
 
+def _global_scale_factors(q: QuantizedTensor, summed: int, by_group: bool) -> bool:
+    is_constant = q.format.outer_extent == WHOLE or (q.format.outer_extent == (1, None) and q.axis == summed)
+    return is_constant and _has_one_group(q, summed, by_group)
+
+
 def _factor(q: Operand, summed: int, by_group: bool) -> tuple[Operand, torch.Tensor | None]:
     if not isinstance(q, QuantizedTensor):
         return q, None
-    if q.global_scale is not None and _has_one_group(q, summed, by_group):
-        grid = as_grid(q.global_scale, q.groups)
-        return evolve(q, global_scale=None), _broadcast(grid, q, summed, by_group, True)
+    if q.global_scale is not None and _global_scale_factors(q, summed, by_group):
+        cover = geometry(stored(q)).outer
+        grid = parts_of(stored(q))["global_scale"].reshape(cover.scale_shape)
+        return evolve(q, global_scale=None), _broadcast(grid, q, summed, by_group, cover.block.across != 1)
     if not is_outer(q, summed, by_group):
         return q, None
     return evolve(q, scales=torch.ones_like(q.scales)), outer(q.scales, q, summed, by_group)
@@ -93,11 +98,9 @@ def factored(a: Operand, b: Operand, by_group: bool = False) -> Factors:
 def _fits_bfloat16(q: Operand, summed: int, by_group: bool) -> bool:
     if not isinstance(q, QuantizedTensor):
         return q.dtype == torch.bfloat16
-    if q.format.scale is torch.float32:
-        return is_outer(q, summed, by_group)
-    # An E4M3 scale takes four of the eight bits.
-    narrow = q.format.is_mx or q.format.element.precision <= 3
-    return narrow and (q.global_scale is None or _has_one_group(q, summed, by_group))
+    if is_outer(q, summed, by_group):
+        return significant_bits(q.format.grid) <= 8
+    return q.format.fits_bfloat16 and (q.global_scale is None or _global_scale_factors(q, summed, by_group))
 
 
 def fit_bfloat16(a: Operand, b: Operand, by_group: bool) -> bool:
@@ -122,7 +125,8 @@ def finish(
 ) -> torch.Tensor:
     """Scale the sums, in the Ascend's order. An integer bias joins them before that, any other after."""
     if bias is not None and not bias.is_floating_point():
-        sums, bias = sums + bias, None
+        sums, bias = sums.long() + bias, None
+        sums = sums.clamp(-(2**31), 2**31 - 1) if dtype == torch.int32 else sums
     if dtype.is_floating_point:
         for scale in (columns, rows):
             sums = sums if scale is None else sums.float() * scale
@@ -135,8 +139,11 @@ def finish_groups(sums: torch.Tensor, factors: Factors, groups: Groups, dtype: t
     return zero_past_groups(finish(sums, *for_each_token(factors, groups)[2:], None, dtype), groups)
 
 
-def requantize(sums: torch.Tensor, factors: Factors, zero_point: torch.Tensor) -> torch.Tensor:
+def requantize(
+    sums: torch.Tensor, factors: Factors, zero_point: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """int32 sums as int8. NaN becomes the zero point."""
+    sums = sums if bias is None else sums.long() + bias
     scaled = sums.float() * (factors.rows * factors.columns)  # type: ignore[operator]
     return (scaled.nan_to_num(0).round() + zero_point).clamp(-128, 127).to(torch.int8)
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from mxarray.core.blocks import blocks
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.torch_internals import is_concrete
-from mxarray.formats import Format, Integer
-from mxarray.primitives.axes import blocks
+from mxarray.formats import Element, Format
+from mxarray.formats.scaling import as_wanted_scales
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -42,7 +43,7 @@ def as_scale(operation: str, name: str, value: torch.Tensor | float, positive: b
     return value.float()
 
 
-def as_zero_point(operation: str, name: str, value: torch.Tensor | int, element: Integer) -> torch.Tensor:
+def as_zero_point(operation: str, name: str, value: torch.Tensor | int, element: Element) -> torch.Tensor:
     if isinstance(value, int) and not isinstance(value, bool):
         value = torch.tensor(value, device="cpu")
     if (
@@ -58,43 +59,45 @@ def as_zero_point(operation: str, name: str, value: torch.Tensor | int, element:
     return value.clamp(low, high).to(torch.int8)
 
 
+def global_scale(
+    operation: str, value: torch.Tensor | float, geometry: Geometry, device: torch.device
+) -> torch.Tensor:
+    value = value.squeeze() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    return fitted(
+        operation, "global_scale", torch.as_tensor(value, dtype=torch.float32), geometry.global_shape, device
+    )
+
+
 def static(
     x: torch.Tensor,
     format: Format,
     geometry: Geometry,
-    scale: torch.Tensor | float,
+    scale: torch.Tensor | float | None,
     zero_point: torch.Tensor | int | None,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    shape = geometry.scale_shape
-    if format.scale is not torch.float32:
-        raise ValueError(f"quantize: scale needs float32 scales, as in mx.per_tensor(mx.int8), got {format}.")
-    scales = fitted("quantize", "scale", as_scale("quantize", "scale", scale), shape, x.device)
-    if zero_point is None:
-        return scales, None
-    assert isinstance(format.element, Integer)  # the Quantizer has checked that
-    return scales, fitted(
-        "quantize",
-        "zero_point",
-        as_zero_point("quantize", "zero_point", zero_point, format.element),
-        shape,
-        x.device,
-    )
+    outer: torch.Tensor | float | None,
+) -> dict[str, torch.Tensor]:
+    """The parts that a caller gave, as fields of a request."""
+    parts, shape = {}, geometry.scale_shape
+    if scale is not None:
+        parts["scale"] = fitted("quantize", "scale", as_scale("quantize", "scale", scale), shape, x.device)
+    if zero_point is not None:
+        codes = as_zero_point("quantize", "zero_point", zero_point, format.element)
+        parts["zero_point"] = fitted("quantize", "zero_point", codes, shape, x.device)
+    if outer is not None:
+        parts["global_scale"] = global_scale(
+            "quantize", as_scale("quantize", "global_scale", outer, positive=True), geometry, x.device
+        )
+    return parts
 
 
 def from_rule(
     rule: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, geometry: Geometry
 ) -> torch.Tensor:
-    """The scales that a user's function wants. What is NaN or negative counts as zero."""
     if geometry.split is not None and geometry.spans[-2] is None:
         raise ValueError(
             f"quantize: with groups, a scale_rule function needs blocks of one size, got {geometry.block}."
         )
-    wanted, shape = rule(blocks(x.detach().float(), geometry)), geometry.scale_shape
-    if not isinstance(wanted, torch.Tensor) or wanted.shape not in (shape, (*shape, 1)):
-        raise TypeError(
-            f"quantize: scale_rule must return one scale for each block, {shape}, got {describe(wanted)}."
-        )
-    return wanted.detach().float().reshape(shape).nan_to_num(0).clamp(min=0).abs()
+    return as_wanted_scales("scale_rule", rule(blocks(x.detach().float(), geometry)), geometry.scale_shape)
 
 
 def smoothing(x: torch.Tensor, groups: Groups | None, smooth: torch.Tensor) -> torch.Tensor:

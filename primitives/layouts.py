@@ -3,10 +3,10 @@
 import torch
 
 from mxarray.core import layouts, packing, scale_layouts
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.layouts import ND, Layout
-from mxarray.core.tensor import QuantizedTensor, evolve, geometry, parts_of, stored
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry, gridded_parts, stored
 from mxarray.core.torch_internals import is_concrete
-from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
@@ -84,10 +84,8 @@ def without_tail(q: QuantizedTensor) -> QuantizedTensor:
     if q.transposed:
         return without_tail(q.mT).mT
     flat = plain(q)
-    by_row = ("data", "scales", "zero_point") if geometry(q).split is None else ("data",)
-    parts = {
-        name: zero_past_groups(part, q.groups) for name, part in parts_of(flat).items() if name in by_row
-    }
+    names = ["data", *(gridded_parts(flat) if geometry(q).split is None else ())]
+    parts = {name: zero_past_groups(getattr(flat, name), q.groups) for name in names}
     return laid_out_like(evolve(flat, **parts), q)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mxarray.core.errors import check_float_tensor
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve, stored
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, gridded_parts, stored
 from mxarray.core.validation import check_operand, check_same_device
 from mxarray.primitives import factors
 from mxarray.primitives.axes import unsqueeze
@@ -93,7 +93,7 @@ def for_kernels(operand: Operand) -> Operand:
         return operand
     if operand.groups is not None and operand.groups.ends.ndim > 1:
         return dequantize(operand, torch.float32)
-    if operand._vectors and operand.global_scale is not None:
+    if operand._vectors and operand.global_scale is not None and "global_scale" not in gridded_parts(operand):
         if operand.global_scale.shape[-1] != 1:
             return dequantize(operand, torch.float32)
         operand = evolve(operand, global_scale=operand.global_scale.squeeze(-1))

@@ -8,6 +8,7 @@ import torch
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, parts_of
 from mxarray.core.torch_internals import TreeSpec, is_concrete, tree_flatten, tree_leaves, tree_unflatten
+from mxarray.formats import Request
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.base import Backend
 
@@ -136,6 +137,8 @@ def _tensors(operand: Any) -> Tensors:
         return [tensor for item in operand if item is not None for tensor in _tensors(item)]
     if isinstance(operand, Groups):
         return [operand.ends]
+    if isinstance(operand, Request):
+        return operand.tensors
     return [] if operand is None else [operand]
 
 
@@ -147,4 +150,4 @@ def _batched(flags: Any) -> bool | None:
     if isinstance(flags, QuantizedTensor):
         flags = evolve(flags, groups=None)
     found = {bool(flag) for flag in tree_leaves(flags)}
-    return found.pop() if len(found) == 1 else None
+    return bool(found and found.pop()) if len(found) < 2 else None

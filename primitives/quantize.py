@@ -1,54 +1,59 @@
 """Several quantizations of one tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from mxarray.core import packing, scale_layouts
-from mxarray.core.geometry import Geometry
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor, assemble, evolve, parts_of
-from mxarray.core.torch_internals import tree_leaves
-from mxarray.formats.request import Encoding, Given, Job
-from mxarray.primitives.axes import smoothed, swap_with_rows, zero_past_groups
+from mxarray.core.tensor import QuantizedTensor, assemble, evolve, part_types, parts_of
+from mxarray.formats.request import Encoding, Request
+from mxarray.primitives.axes import smoothed, swap_with_rows
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
-def _identity(number: int, job: Job) -> Any:
-    """Equal for jobs with equal bytes: square tiles and whole matrices do not depend on the axis."""
-    (encoding, given), format = job, job[0].format
-    if format.across == format.along != 1 and not encoding.rotation and all(part is None for part in given):
-        return encoding._replace(axis=-1)
-    return number
+def _identity(number: int, request: Request) -> Hashable:
+    """Equal for requests with equal bytes: square tiles and whole matrices do not depend on the axis."""
+    encoding, format = request.encoding, request.encoding.format
+    is_square = format.across == format.along != 1 and format.outer in (None, "tensor")
+    return encoding._replace(axis=-1) if is_square and not (encoding.rotation or request.tensors) else number
 
 
-def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-    """Each backend does its share of the jobs in one call, so one without a kernel slows no other."""
+def _part_names(encoding: Encoding) -> list[str]:
+    return [
+        "data",
+        "scales",
+        *["global_scale"] * encoding.has_global_scale,
+        *["zero_point"] * (not encoding.symmetric),
+    ]
+
+
+def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
+    """Each backend does its share of the requests in one call, so one without a kernel slows no other."""
     shares: dict[Context, list[int]] = {}
-    firsts: dict[Any, int] = {}
-    twins = [firsts.setdefault(_identity(number, job), number) for number, job in enumerate(jobs)]
+    firsts: dict[Hashable, int] = {}
+    originals = [firsts.setdefault(_identity(number, r), number) for number, r in enumerate(requests)]
     for number in firsts.values():
-        shares.setdefault(_QUANTIZE.context(x, groups, encodings=(jobs[number][0],)), []).append(number)
-    results, vectors = {}, x.ndim == 1
+        shares.setdefault(_QUANTIZE.context(x, groups, encodings=(requests[number].encoding,)), []).append(
+            number
+        )
+    results = {}
     for context, numbers in shares.items():
-        encodings, given = zip(*[jobs[number] for number in numbers], strict=True)
-        parts = iter(_QUANTIZE.bind(context, x, groups, given, encodings=encodings, vectors=vectors))
-        for number, encoding in zip(numbers, encodings, strict=True):
+        tensors = iter(
+            _QUANTIZE.bind(context, x, groups, tuple([requests[n] for n in numbers]), vectors=x.ndim == 1)
+        )
+        for number in numbers:
+            format, axis, *_ = encoding = requests[number].encoding
+            parts = {name: next(tensors) for name in _part_names(encoding)}
+            layout = context.backend.scale_layout(format)
             results[number] = assemble(
-                next(parts),
-                next(parts),
-                encoding.format,
-                encoding.axis,
-                x,
-                groups,
-                context.backend.scale_layout(encoding.format),
-                global_scale=next(parts) if encoding.has_global_scale else None,
-                zero_point=None if encoding.symmetric else next(parts),
+                **parts, format=format, axis=axis, source=x, groups=groups, scale_layout=layout
             )
     return [
-        results[twin] if twin == n else evolve(results[twin], axis=jobs[n][0].axis)
-        for n, twin in enumerate(twins)
+        results[n] if first == n else evolve(results[first], axis=requests[n].axis)
+        for n, first in enumerate(originals)
     ]
 
 
@@ -56,71 +61,51 @@ def shortcut(x: torch.Tensor, encoding: Encoding) -> Callable[[torch.Tensor], Qu
     return _QUANTIZE.context(x, None, encodings=(encoding,)).backend.shortcut(x, encoding)
 
 
+def _with_given(request: Request, function: Callable[[torch.Tensor], torch.Tensor]) -> Request:
+    """`request` with its given parts changed as the axes of the input are."""
+    names = ["scale", "zero_point", *["global_scale"] * (request.encoding.format.outer_extent != WHOLE)]
+    return request.replace(**{n: function(part) for n in names if (part := getattr(request, n)) is not None})
+
+
 def _along_leading_axis(
-    context: Context, x: torch.Tensor, groups: Groups | None, job: Job
+    context: Context, x: torch.Tensor, groups: Groups | None, request: Request
 ) -> QuantizedTensor:
-    (encoding, given), axis = job, job[0].axis
-    moved = zero_past_groups(smoothed(x, groups, given.smooth), groups).transpose(axis, -2)
-    given = given.map_scales(lambda part: part.transpose(axis, -2))._replace(smooth=None)
-    (q,) = context.backend.quantize(moved, None, [(encoding._replace(axis=-2), given)])
-    return swap_with_rows(q, axis, axis)
+    axis = request.axis
+    moved = zero_past_groups(smoothed(x, groups, request.smooth), groups).transpose(axis, -2)
+    request = _with_given(request, lambda part: part.transpose(axis, -2)).replace(axis=-2, smooth=None)
+    return swap_with_rows(context.backend.quantize(moved, None, [request])[0], axis, axis)
 
 
 def _run(
-    context: Context,
-    x: torch.Tensor,
-    groups: Groups | None,
-    given: Sequence[Given],
-    encodings: Sequence[Encoding],
-    vectors: bool,
+    context: Context, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], vectors: bool
 ) -> Tensors:
     if vectors:  # each becomes a matrix of one row, since a scale may cover a whole matrix
-        parts = _run(
-            context,
-            x.unsqueeze(-2),
-            None,
-            [g.map_scales(lambda part: part[None]) for g in given],
-            encodings,
-            False,
-        )
+        rows = [_with_given(request, lambda part: part[None]) for request in requests]
+        parts = _run(context, x.unsqueeze(-2), None, rows, False)
         return [part.squeeze(x.ndim - 1) if part.ndim > x.ndim else part for part in parts]
     context.check_groups(groups, x.shape[-2])
-    jobs = list(zip(encodings, given, strict=True))
-    trailing = [job for job in jobs if job[0].axis >= -2]
+    trailing = [request for request in requests if request.axis >= -2]
     fused = iter(context.backend.quantize(x, groups, trailing) if trailing else ())
-    results = [
-        next(fused) if job[0].axis >= -2 else _along_leading_axis(context, x, groups, job) for job in jobs
-    ]
+    results = [next(fused) if r.axis >= -2 else _along_leading_axis(context, x, groups, r) for r in requests]
     return [part for q in results for part in parts_of(q).values()]
 
 
 def _shapes(
-    context: Context,
-    x: torch.Tensor,
-    groups: Groups | None,
-    _: Any,
-    encodings: Sequence[Encoding],
-    vectors: bool,
+    context: Context, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], vectors: bool
 ) -> Tensors:
     results = []
-    for encoding in encodings:
-        format = encoding.format
-        geometry = Geometry(x.shape, format, encoding.axis, groups, vectors)
-        width = packing.packed_length(x.shape[-1], format.element.storage_bits)
-        scale_shape = scale_layouts.shape(geometry, context.backend.scale_layout(format))
+    for request in requests:
+        format = request.encoding.format
+        geometry = Geometry(x.shape, format, request.axis, groups, vectors)
+        types = part_types(format, geometry, context.backend.scale_layout(format))
         results += [
-            x.new_empty((*x.shape[:-1], width), dtype=torch.uint8),
-            x.new_empty(scale_shape, dtype=format.scale_dtype),
+            x.new_empty(types[name].shape, dtype=types[name].dtype) for name in _part_names(request.encoding)
         ]
-        if encoding.has_global_scale:
-            results.append(x.new_empty(geometry.global_shape, dtype=torch.float32))
-        if not encoding.symmetric:
-            results.append(x.new_empty(geometry.scale_shape, dtype=torch.int8))
     return results
 
 
 def _fold(operands: tuple[Any, ...], _: list[bool]) -> tuple[Any, ...] | None:
-    return operands if all(leaf is None for leaf in tree_leaves(operands[2])) else None
+    return None if any(request.tensors for request in operands[2]) else operands
 
 
 _QUANTIZE = Primitive("quantize", _run, _shapes, _fold)

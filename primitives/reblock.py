@@ -5,11 +5,11 @@ import itertools
 import torch
 
 from mxarray.core import row_indices
-from mxarray.core.geometry import Geometry
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.primitives import layouts
-from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.backends import selection
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
@@ -57,7 +57,7 @@ def reblock(q: QuantizedTensor, block: int, groups: Groups) -> QuantizedTensor:
     """An untransposed `q` in finer blocks that restart at each group."""
     context = Context("reblock", selection.load("reference"), True)
     result = _with_parts(q, _SPLIT.bind(context, q, groups, block=block), block, groups)
-    if q.groups is None and q.global_scale is not None:
+    if q.groups is None and q.global_scale is not None and q.format.outer_extent == WHOLE:
         result = evolve(
             result, global_scale=q.global_scale[..., None].expand(*q.shape[:-2], len(groups)).contiguous()
         )

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import Groups
-from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 

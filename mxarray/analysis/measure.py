@@ -8,19 +8,18 @@ import torch
 from mxarray.analysis.plots import Usage
 from mxarray.analysis.report import Analysis, Summary
 from mxarray.core import packing
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.errors import check_float_tensor, describe, negative_axis
-from mxarray.core.geometry import Geometry
+from mxarray.core.geometry import Extent, Geometry
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor, geometry, stored
 from mxarray.core.torch_internals import is_concrete
-from mxarray.formats import Format, e4m3, per_axis
-from mxarray.primitives.axes import zero_past_groups
-from mxarray.primitives.backends.emulated import scales
+from mxarray.formats import Format, Quantizer, QuantizerLike
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.layouts import plain
 from mxarray.training.clipping import clipped
-from mxarray.transforms.rules.quantize import Quantizer, QuantizerLike, dequantize, quantize_many
+from mxarray.transforms.rules.quantize import dequantize, quantize_many
 
 
 def analyze(
@@ -120,7 +119,7 @@ def _block_sums(
     """Without scales to go by, each run along `axis` counts as a block."""
     if q is not None and q.transposed:
         return _block_sums(term.mT, q.mT, axis, groups).mT
-    cover = Geometry(term.shape, per_axis(e4m3), axis, groups) if q is None else geometry(q)
+    cover = Geometry(term.shape, Extent(1, None), axis, groups) if q is None else geometry(q)
     # `axes.blocks` would pad each group to the longest block, which can be the whole tensor.
     term = term.double()
     for along in cover.spans:
@@ -147,5 +146,5 @@ def _usage(q: QuantizedTensor, values: torch.Tensor, blocks: torch.Tensor) -> Us
     for code, count in enumerate(codes[values].bincount(minlength=256).tolist()[: 1 << element.bits]):
         if math.isfinite(value := element.value(code) + 0.0):
             counts[value] = counts.get(value, 0) + count
-    used = scales.decode(q)[blocks]
+    used = q.format.scaling._block_scales(q.scales, q.global_scale, geometry(q))[blocks]
     return Usage(dict(sorted(counts.items())), used[(used > 0) & used.isfinite()])

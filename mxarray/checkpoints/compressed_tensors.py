@@ -108,7 +108,7 @@ class CompressedTensors(Scheme):
         group = self._group_of(parts.name.removesuffix(".weight"))
         format, scales = group.format, parts.read("_scale")
         if format.element == e2m1:
-            factor = 1 / parts.read("_global_scale", *FLOAT_DTYPES).float() if format.is_two_level else None
+            factor = 1 / parts.read("_global_scale", *FLOAT_DTYPES).float() if format.outer else None
             return parts.wrap(parts.read("_packed", torch.uint8), scales, format, global_scale=factor)
         zero_point = None if group.symmetric else parts.read("_zero_point")
         if format.element == e4m3:

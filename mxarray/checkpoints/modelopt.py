@@ -26,7 +26,7 @@ class ModelOpt(Scheme):
         config = setting(config, "quantization", dict, dict(config))
         check_known("ModelOpt quant_algo", config.get("quant_algo"), _FORMATS)
         self._format = _FORMATS[config["quant_algo"]]
-        if self._format.is_two_level:
+        if self._format.outer:
             self._format = self._format.replace(block=setting(config, "group_size", int, 16))
 
     def weights(self, names: Collection[str]) -> set[str]:
@@ -34,7 +34,7 @@ class ModelOpt(Scheme):
 
     def build(self, parts: Parts) -> QuantizedTensor:
         format, scales = self._format, parts.read("_scale")
-        if not format.is_two_level:
+        if not format.outer:
             return parts.wrap(parts.read("", torch.float8_e4m3fn), scales, format)
         data, layout = parts.read("", torch.uint8), "plain"
         if scales.ndim == 1 and scales.dtype == torch.uint8 and data.ndim == 2:

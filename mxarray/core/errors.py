@@ -54,6 +54,11 @@ def check_choice(operation: str, name: str, value: object, choices: Collection[s
         raise ValueError(f"{operation}: {name} must be one of {listed}, got {describe(value)}.")
 
 
+def check_flag(operation: str, name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{operation}: {name} must be True or False, got {describe(value)}.")
+
+
 def as_int(operation: str, name: str, value: Any) -> int:
     if isinstance(value, (bool, float, str)) or not hasattr(value, "__index__"):
         raise TypeError(f"{operation}: {name} must be an integer, got {describe(value)}.")

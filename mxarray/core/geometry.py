@@ -18,12 +18,19 @@ class Blocked(Protocol):
     @property
     def along(self) -> Span: ...
 
+    @property
+    def outer_extent(self) -> "Extent": ...
+
 
 class Extent(NamedTuple):
     """How many values share a scale, across the blocked axis and along it."""
 
     across: Span
     along: Span
+
+    @property
+    def outer_extent(self) -> "Extent":
+        return WHOLE
 
 
 WHOLE = Extent(None, None)
@@ -60,13 +67,19 @@ class Geometry(NamedTuple):
         return tuple(result)
 
     @property
-    def whole(self) -> "Geometry":
-        """That of a global scale, as a grid `[..., G or 1, 1]`."""
-        return Geometry(self.shape, WHOLE, -1, self.groups, self.vectors)
+    def outer(self) -> "Geometry":
+        """That of the global scales. One for each matrix or group is a grid `[..., G or 1, 1]` here."""
+        if self.block.outer_extent != WHOLE:
+            return self._replace(block=self.block.outer_extent)
+        return Geometry(self.shape, WHOLE, -1, self.groups, self.vectors or len(self.shape) == 1)
 
     @property
     def global_shape(self) -> tuple[int, ...]:
-        return self.whole.scale_shape[: -1 if self.vectors or self.groups is not None else -2]
+        """A global scale of a whole matrix or group is stored without the grid's axes of length 1."""
+        shape = self.outer.scale_shape
+        if self.block.outer_extent != WHOLE:
+            return shape
+        return shape[: -1 if self.vectors or self.groups is not None else -2]
 
     def scale_groups(self, device: torch.device) -> torch.Tensor:
         """The group of each row of scales."""
@@ -104,11 +117,3 @@ class Geometry(NamedTuple):
                     scales.unsqueeze(position + 1),
                 )
         return function(x, scales).reshape(shape)
-
-
-def as_grid(global_scale: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-    return global_scale[..., None, None] if groups is None else global_scale[..., None]
-
-
-def from_grid(grid: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-    return grid.squeeze((-2, -1) if groups is None else -1)

@@ -1,17 +1,14 @@
 """How the codes of a quantized tensor lie in memory."""
 
-import attrs
 import torch
 
 from mxarray.core.errors import as_int, check_choice
 from mxarray.core.packing import extended, shortfall
-from mxarray.core.record import Record, named, record
+from mxarray.core.record import Record, named
 
 TILE_ROWS = 16
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Layout(Record):
     """`mx.ND` is row-major order. `mx.NZ` is Ascend's order: columns of tiles of 16 rows by `c0` codes."""
 

@@ -1,23 +1,20 @@
 """The immutable quantized value."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import torch
 
-from mxarray.core import packing
-from mxarray.core.geometry import Geometry
+from mxarray.core import packing, scale_layouts
+from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, TILE_ROWS, Layout
-from mxarray.core.record import from_key
+from mxarray.core.record import METHODS, from_key
 from mxarray.core.torch_internals import register_node
 
 if TYPE_CHECKING:
     from mxarray.formats import Format
-
-METHODS: dict[str, Callable[..., Any]] = {}
-"""Methods that need a gradient rule or a backend. The top level fills this in."""
 
 _PARTS = ("data", "scales", "global_scale", "zero_point")
 _CHILDREN = (*_PARTS, "groups", "_link")
@@ -35,11 +32,13 @@ class QuantizedTensor:
     data: torch.Tensor
     """uint8 codes, packed along the stored last dimension. `mT` leaves them as they are."""
     scales: torch.Tensor
-    """E8M0 bytes or float32, in the logical shape with the blocked axis replaced by the block count.
+    """What each block stores, in the logical shape with the blocked axis replaced by the block count.
 
     That is the plain layout. `mT` leaves scales in any other as they are."""
     global_scale: torch.Tensor | None
-    """A float32 factor of every scale: one for each trailing matrix, or with groups for each group."""
+    """A float32 factor of every scale: one for each trailing matrix, or with groups for each group.
+
+    If the format's `outer` is an axis or a length, it is shaped like the scales of such blocks."""
     zero_point: torch.Tensor | None
     """int8, in the shape of plain scales. A value is `(code - zero_point) * scale`."""
     groups: Groups | None
@@ -116,6 +115,11 @@ class QuantizedTensor:
         return -1 if self.transposed else -2
 
     @property
+    def parts(self) -> dict[str, torch.Tensor]:
+        """What each block stores, by name and as `[*scales.shape, count]`, with its scale in float32."""
+        return self.format.scaling._unpack(self.scales, self.format.run)
+
+    @property
     def nbytes(self) -> int:
         """The bytes of codes and scales."""
         return sum(part.numel() * part.element_size() for part in parts_of(self).values())
@@ -127,8 +131,7 @@ class QuantizedTensor:
             raise ValueError(f"mT: needs at least 2 dimensions, got shape {tuple(self.shape)}.")
         return evolve(
             self,
-            scales=self.scales.mT if self.scale_layout == "plain" else self.scales,
-            zero_point=None if self.zero_point is None else self.zero_point.mT,
+            **{name: part.mT for name, part in gridded_parts(self).items()},
             axis={-1: -2, -2: -1}.get(self.axis, self.axis),
             transposed=not self.transposed,
             _link=None if self._link is None else self._link.mT,
@@ -245,7 +248,7 @@ def assemble(
             "transposed": False,
             "_padding": (0, packing.padding(source.shape[-1], format.element.storage_bits)),
             "_device_tiles": False,
-            "_vectors": (format.covers_matrix or global_scale is not None) and len(source.shape) == 1,
+            "_vectors": len(source.shape) == 1 and reaches_across(format, global_scale is not None),
         }
     )
 
@@ -265,10 +268,41 @@ def geometry(q: QuantizedTensor) -> Geometry:
     return Geometry(q.shape, q.format, q.axis, q.groups, q._vectors)
 
 
+def reaches_across(format: "Format", has_global_scale: bool) -> bool:
+    """Whether some scale covers more than a run along the blocked axis."""
+    return format.across != 1 or (has_global_scale and format.outer_extent == WHOLE)
+
+
+def gridded_parts(q: QuantizedTensor) -> dict[str, torch.Tensor]:
+    """The parts that have an axis for each of the tensor's, in its logical order."""
+    parts = {"scales": q.scales} if q.scale_layout == "plain" else {}
+    if q.zero_point is not None:
+        parts["zero_point"] = q.zero_point
+    if q.global_scale is not None and q.format.outer_extent != WHOLE:
+        parts["global_scale"] = q.global_scale
+    return parts
+
+
+class PartType(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def part_types(format: "Format", geometry: Geometry, scale_layout: str) -> dict[str, PartType]:
+    """Every part that a row-major, untransposed value can have."""
+    width = packing.packed_length(geometry.shape[-1], format.element.storage_bits)
+    return {
+        "data": PartType(torch.uint8, (*geometry.shape[:-1], width)),
+        "scales": PartType(format.scale_dtype, scale_layouts.shape(geometry, scale_layout)),
+        "global_scale": PartType(torch.float32, geometry.global_shape),
+        "zero_point": PartType(torch.int8, geometry.scale_shape),
+    }
+
+
 def own_axes(q: QuantizedTensor) -> int:
     """How many trailing axes the blocks, groups and layouts involve. Those before them are a plain batch."""
     is_matrix = q.transposed or q.groups is not None or q.layout != ND or q.scale_layout == "swizzled"
-    is_wide = q.format.covers_matrix or q.global_scale is not None
+    is_wide = reaches_across(q.format, q.global_scale is not None)
     return max(-q.axis, 2 if is_matrix or (is_wide and not q._vectors) else 1)
 
 

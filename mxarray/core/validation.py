@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from mxarray.core import packing, scale_layouts
+from mxarray.core import packing
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import TILE_ROWS
@@ -16,9 +16,12 @@ from mxarray.core.tensor import (
     Operand,
     QuantizedTensor,
     geometry,
+    gridded_parts,
     least_data_rank,
     own_axes,
+    part_types,
     parts_of,
+    reaches_across,
     stored,
 )
 
@@ -49,10 +52,11 @@ def check_quantized(operation: str, q: object) -> None:
             f"{operation}: data and scales need at least {rank} dimensions here, got shapes "
             f"{tuple(q.data.shape)} and {tuple(q.scales.shape)}. Map over leading, unblocked axes only."
         )
-    if q.zero_point is not None and q.zero_point.ndim < rank:
-        raise ValueError(
-            f"{operation}: zero_point needs the shape of the scales, got {describe(q.zero_point)}."
-        )
+    for name, part in gridded_parts(q).items():
+        if part.ndim < rank:
+            raise ValueError(
+                f"{operation}: {name} needs as many dimensions as the tensor, got {describe(part)}."
+            )
     if q.groups is not None:
         _check_own_groups(operation, q, q.groups)
     q = stored(q)
@@ -66,27 +70,26 @@ def check_quantized(operation: str, q: object) -> None:
     elif shape[-1] < 0 or packing.packed_length(shape[-1], bits) != q.data.shape[-1]:
         raise ValueError(
             f"{operation}: rows of {q.data.shape[-1]} bytes do not hold whole units of {bits}-bit codes. "
-            "FP4 packs two codes in a byte, and FP6 four in three bytes."
+            "A row is padded to whole bytes: FP4 packs two codes in one, and FP6 four in three."
         )
-    expected = scale_layouts.shape(geometry(q), q.scale_layout)
-    if q.scales.shape != expected:
-        raise ValueError(
-            f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs scales "
-            f"of shape {expected}, got {tuple(q.scales.shape)}. The scale layout is {q.scale_layout!r}."
-        )
-    if q.global_scale is not None and q.global_scale.shape != geometry(q).global_shape:
-        raise ValueError(
-            f"{operation}: global_scale needs shape {geometry(q).global_shape}, got "
-            f"{tuple(q.global_scale.shape)}."
-        )
-    if q.zero_point is not None and q.zero_point.shape != geometry(q).scale_shape:
-        raise ValueError(
-            f"{operation}: zero_point needs shape {geometry(q).scale_shape}, got {tuple(q.zero_point.shape)}."
-        )
+    for name, (_, wanted) in part_types(q.format, geometry(q), q.scale_layout).items():
+        if name != "data" and (part := getattr(q, name)) is not None and part.shape != wanted:
+            raise ValueError(
+                f"{operation}: {q.format} of shape {tuple(shape)}, blocked along axis {q.axis}, needs {name} "
+                f"of shape {wanted}, got {tuple(part.shape)}. The scale layout is {q.scale_layout!r}."
+            )
+
+
+def check_optional_parts(operation: str, q: QuantizedTensor) -> None:
+    if q.zero_point is not None and not q.format.takes_zero_point:
+        raise ValueError(f"{operation}: zero_point needs integers under float32 scales, got {q.format}.")
+    if q.global_scale is None and q.format.outer is not None:
+        raise ValueError(f"{operation}: {q.format} needs a global_scale, got None.")
+    check_axis(operation, q.format, q.axis, q.global_scale is not None)
 
 
 def check_axis(operation: str, format: "Format", axis: int, has_global_scale: bool) -> None:
-    if axis < -2 and (format.covers_matrix or has_global_scale):
+    if axis < -2 and reaches_across(format, has_global_scale):
         raise ValueError(
             f"{operation}: {format} scales the trailing matrix, so axis must be -1 or -2, got {axis}."
         )

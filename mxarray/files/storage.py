@@ -15,7 +15,7 @@ import torch
 
 from mxarray.core.errors import describe
 from mxarray.files.tree import MAX_DEPTH, Decoder, Encoder
-from mxarray.files.values import VERSION
+from mxarray.files.values import VERSION, MissingClass
 
 _VERSION_KEY, _TREE_KEY = "mxarray.version", "mxarray.tree"
 _MAX_HEADER = 100_000_000  # safetensors reads no more
@@ -59,7 +59,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     path, encoder = _as_path("save", path), Encoder()
     text = json.dumps(encoder.encode(tree), separators=(",", ":"), allow_nan=False)
-    metadata = {"format": "pt", _VERSION_KEY: str(VERSION), _TREE_KEY: text}
+    metadata = {"format": "pt", _VERSION_KEY: str(encoder.version), _TREE_KEY: text}
     if len(text) > _MAX_HEADER:
         raise ValueError(
             f"save: all but the arrays must fit in 100 MB, got {len(text)} bytes. "
@@ -97,9 +97,10 @@ def _nodes(path: Path, metadata: dict[str, str]) -> Any:
         raise ValueError(
             f"load: {path} is a safetensors file that mx.save did not write. Read it with mx.open_checkpoint."
         )
-    if metadata[_VERSION_KEY] != str(VERSION):
+    if metadata[_VERSION_KEY] not in map(str, range(1, VERSION + 1)):
         raise ValueError(
-            f"load: {path} has format version {metadata[_VERSION_KEY]:.20}, but this mxarray reads version "
+            f"load: {path} has format version {metadata[_VERSION_KEY]:.20}, but this mxarray reads up "
+            "to version "
             f"{VERSION}. Upgrade mxarray."
         )
     try:
@@ -122,6 +123,8 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> An
         trial = Decoder(mapped, torch.device("cpu"))
         try:
             trial.decode(nodes)
+        except MissingClass as error:
+            raise ValueError(f"load: cannot read {path} at {trial.place}: {error}") from None
         except (TypeError, ValueError, RuntimeError, OverflowError, safetensors.SafetensorError) as error:
             raise ValueError(f"load: {path} is inconsistent at {trial.place}: {error}") from error
         if unused := sorted(set(file.keys()) - trial.used):

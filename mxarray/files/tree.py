@@ -42,6 +42,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.version = 1
         self._seen: dict[Any, tuple[str, Any]] = {}  # holds each source, so that no address is reused
         self._storages: set[int] = set()
 
@@ -67,8 +68,8 @@ class Encoder:
             return self._mapping(value, path)
         if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
             return self._array(value, path)
-        if cls in values.NAMES:
-            return self._value(value, path)
+        if name := values.name_of(value):
+            return self._value(name, value, path)
         if callable(value) and not isinstance(value, torch.nn.Module):
             raise TypeError(
                 f"save: a file holds no code, but {_place(path)} is the function "
@@ -92,8 +93,7 @@ class Encoder:
             node["metadata"] = self.encode(getattr(value, "_metadata", None), (*path, "_metadata"))
         return node
 
-    def _value(self, value: Any, path: Path) -> Any:
-        name = values.NAMES[type(value)]
+    def _value(self, name: str, value: object, path: Path) -> Any:
         try:
             fields = values.fields_of(value)
             built = values.build(name, fields)  # what could not be read is not written
@@ -101,6 +101,7 @@ class Encoder:
             raise ValueError(f"save: {_place(path)} is not valid. {error}") from error
         node = {"type": name} | {field: self.encode(part, (*path, field)) for field, part in fields.items()}
         values.check_contents(built)
+        self.version = max(self.version, values.version_of(name, fields))
         return node
 
     def _array(self, value: Any, path: Path) -> Any:

@@ -1,9 +1,10 @@
 """The stored fields of the library's own values, and the checked way back.
 
-Files and pickles both use these names, so changing one needs a new `VERSION`.
+Files and pickles both use these names, so changing one needs a new `VERSION`. A value that an older version
+can hold is still written in that version.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,19 +16,27 @@ from mxarray.core.errors import as_int, check_choice, check_dtype, describe
 from mxarray.core.groups import Groups, check_ends, wrap_ends
 from mxarray.core.keys import check_key
 from mxarray.core.layouts import TILE_ROWS, Layout
+from mxarray.core.record import CLASSES, Record, is_built_in
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, stored
-from mxarray.core.validation import check_axis, check_operand, check_quantized, check_scale_layout
-from mxarray.formats import Format, PowerOfTwo
+from mxarray.core.validation import check_operand, check_optional_parts, check_quantized, check_scale_layout
+from mxarray.formats import Format, Hadamard, PowerOfTwo, Quantizer
 from mxarray.mla.cache import Kind, MLACache, _new
 from mxarray.mla.weights import MLAWeights
 from mxarray.primitives.layouts import portable
 from mxarray.training.eden import Eden
 from mxarray.training.prepared import PreparedWeight
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.quantize import Quantizer
-from mxarray.transforms.rules.rotate import Hadamard
 
-VERSION = 1
+VERSION = 2
+
+
+class MissingClass(ValueError):
+    """A stored format needs a class of the user's that is not defined."""
+
+
+def is_users_own(cls: type) -> bool:
+    return issubclass(cls, (formats.Element, formats.Scaling)) and not is_built_in(cls)
+
 
 _quartet: Any = recipes.quartet.forward.lhs
 _BUILT_IN_RULES = {"quartet": _quartet.scale_rule}
@@ -39,14 +48,24 @@ def _check_type(operation: str, name: str, value: object, *types: type) -> None:
         raise TypeError(f"{operation}: {name} must be of type {wanted}, got {describe(value)}.")
 
 
-def _integer(width: int, fraction_bits: int) -> formats.Integer:
-    width, fraction_bits = (
-        as_int("Integer", "width", width),
-        as_int("Integer", "fraction_bits", fraction_bits),
-    )
-    if width not in (4, 8) or fraction_bits not in (0, width - 2):
-        raise ValueError(f"Integer: needs int4 or int8, got {width} bits with {fraction_bits} of fraction.")
-    return formats.Integer(width, fraction_bits)
+def _integer(width: int, **fields: Any) -> formats.Integer:
+    return formats.Integer(width, **fields)
+
+
+def _users_own(name: str, fields: dict[str, Hashable]) -> Record:
+    """Only a class that is already defined can be named, and only its `Record` constructor runs."""
+    _check_type("a stored class", "name", name, str)
+    _check_type("a stored class", "fields", fields, dict)
+    module, _, short = name.rpartition(".")
+    found = [cls for cls in CLASSES.values() if cls.__name__ == short and is_users_own(cls)]
+    if len({cls.__module__ for cls in found}) > 1:
+        found = [cls for cls in found if cls.__module__ == module]
+    if not found:
+        raise MissingClass(
+            f"it holds a format built on the class {name}, and a file holds no code. Import or define "
+            f"{short} first."
+        )
+    return found[-1](**fields)
 
 
 def _quantizer(scale_rule: Any, **fields: Any) -> Quantizer:
@@ -73,11 +92,6 @@ def _quantized(**fields: Any) -> QuantizedTensor:
     axis, bits, c0 = as_int(name, "axis", f.axis), f.format.element.storage_bits, f.layout.c0
     if not -len(shape) <= axis < 0 or min(shape) < 0 or (c0 and len(shape) < 2) or (f.vectors and axis != -1):
         raise ValueError(f"{name}: shape {f.shape} does not go with axis {axis} and layout {f.layout}.")
-    if f.zero_point is not None and (f.format.is_mx or not isinstance(f.format.element, formats.Integer)):
-        raise ValueError(f"{name}: zero_point needs integers under float32 scales, got {f.format}.")
-    if not f.format.is_mx and f.format.is_two_level == (f.global_scale is None):
-        raise ValueError(f"{name}: {f.format} does not go with a global_scale of {describe(f.global_scale)}.")
-    check_axis(name, f.format, axis, f.global_scale is not None)
     padding = (0, packing.padding(shape[-1], bits))
     if c0:
         padding = (packing.shortfall(shape[-2], TILE_ROWS), packing.shortfall(shape[-1], c0))
@@ -92,6 +106,7 @@ def _quantized(**fields: Any) -> QuantizedTensor:
             f"{name}: data of shape {tuple(f.data.shape)} does not hold {f.format} of shape {f.shape} in "
             f"layout {f.layout}."
         )
+    check_optional_parts(name, q)
     check_scale_layout(name, q, f.scale_layout)
     check_quantized(name, q)
     return q.mT if f.transposed else q
@@ -143,14 +158,18 @@ class Schema(NamedTuple):
     fields: str
     build: Callable[..., Any] | None = None
     """Takes the fields by name and checks them. By default the class does."""
+    added: str = ""
+    """A field of version 2. It is left out while it has the value that the class gives it by default."""
+    since: int = 1
 
 
 SCHEMAS = {
-    "Minifloat": Schema(formats.Minifloat, "exponent_bits mantissa_bits bias specials"),
-    "Integer": Schema(formats.Integer, "width fraction_bits", _integer),
+    "Minifloat": Schema(formats.Minifloat, "exponent_bits mantissa_bits bias specials", added="signed"),
+    "Integer": Schema(formats.Integer, "width fraction_bits", _integer, "symmetric"),
     "HiFloat8": Schema(formats.HiFloat8, ""),
     "E8M0": Schema(PowerOfTwo, ""),
-    "Format": Schema(Format, "element block scale"),
+    "Format": Schema(Format, "element block scale", added="outer"),
+    "Class": Schema(Record, "name fields", _users_own, since=2),
     "Layout": Schema(Layout, "kind c0"),
     "Quantizer": Schema(
         Quantizer, "format scale_rule rounding target_max symmetric scale_max prescale", _quantizer
@@ -172,12 +191,32 @@ SCHEMAS = {
     ),
     "MLACache": Schema(MLACache, "latent rope scale rope_scale format dtype widths paged tiled clip", _cache),
 }
-NAMES = {schema.cls: name for name, schema in SCHEMAS.items()}
+NAMES = {schema.cls: name for name, schema in SCHEMAS.items() if name != "Class"}
+
+
+def name_of(value: object) -> str | None:
+    return "Class" if is_users_own(type(value)) else NAMES.get(type(value))
+
+
+def version_of(name: str, fields: dict[str, Any]) -> int:
+    """The first version that can hold these fields, apart from the values within them."""
+    is_new = SCHEMAS[name].added in fields or fields.get("scale_rule") == "mse"
+    if name == "Integer":
+        is_new |= fields["width"] not in (4, 8)
+    elif name == "Format":
+        is_new |= fields["scale"] not in (formats.e8m0, formats.e4m3, torch.float32)
+    elif name == "QuantizedTensor":
+        is_new |= fields["global_scale"] is not None and fields["scales"].is_floating_point()
+    return max(SCHEMAS[name].since, 1 + is_new)
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """The fields of one of the types in `NAMES`, as they would be on any device."""
-    names, own = SCHEMAS[NAMES[type(value)]].fields.split(), dict[str, Any]()
+    """The fields of a value that has a `name_of`, as they would be on any device."""
+    if is_users_own(cls := type(value)):
+        fields = {name: getattr(value, name) for name in value.__match_args__}
+        return {"name": f"{cls.__module__}.{cls.__name__}", "fields": fields}
+    schema, own = SCHEMAS[NAMES[cls]], dict[str, object]()
+    names = schema.fields.split()
     if isinstance(value, QuantizedTensor):
         check_quantized("QuantizedTensor", value)
         own = {"transposed": value.transposed, "vectors": value._vectors}
@@ -189,14 +228,17 @@ def fields_of(value: Any) -> dict[str, Any]:
     elif isinstance(value, Quantizer):
         named = (name for name, rule in _BUILT_IN_RULES.items() if rule is value.scale_rule)
         own = {"scale_rule": next(named, value.scale_rule)}
-    return {name: own[name] if name in own else getattr(value, name) for name in names}
+    fields = {name: own[name] if name in own else getattr(value, name) for name in names}
+    if schema.added and build(NAMES[cls], fields) != value:
+        fields[schema.added] = getattr(value, schema.added)
+    return fields
 
 
 def build(name: str, fields: dict[str, Any]) -> Any:
     """The value with these fields. Checks all but the contents of tensors."""
     check_choice("a stored value", "type", name, SCHEMAS)
     schema = SCHEMAS[name]
-    if set(fields) != set(schema.fields.split()):
+    if set(fields) - {schema.added} != set(schema.fields.split()):
         raise ValueError(f"{name}: needs the fields {schema.fields.split()}, got {list(fields)}.")
     return (schema.build or schema.cls)(**fields)
 

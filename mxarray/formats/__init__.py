@@ -1,27 +1,10 @@
-"""Elements, scalings, and the formats that pair them."""
+"""Elements, scalings, and the formats that pair them. Only this folder and the kernels tell them apart."""
 
-from mxarray.formats.element import (
-    Element,
-    HiFloat8,
-    Integer,
-    Minifloat,
-    e1m2,
-    e2m1,
-    e2m3,
-    e3m2,
-    e4m3,
-    e5m2,
-    hif8,
-    int4,
-    int8,
-)
+from mxarray.formats.element import Element
+from mxarray.formats.floats import FloatScale
 from mxarray.formats.format import (
-    NAN_SCALE,
     Block,
     Format,
-    PowerOfTwo,
-    Span,
-    e8m0,
     mxfp4,
     mxfp6_e2m3,
     mxfp6_e3m2,
@@ -34,17 +17,33 @@ from mxarray.formats.format import (
     per_block,
     per_tensor,
 )
+from mxarray.formats.hadamard import Hadamard
+from mxarray.formats.hifloat8 import HiFloat8, hif8
+from mxarray.formats.integer import Integer, int2, int3, int4, int6, int8
+from mxarray.formats.minifloat import Minifloat, e1m2, e2m1, e2m3, e3m2, e4m3, e5m2, ue5m3
+from mxarray.formats.mx import NAN_SCALE, PowerOfTwo, e8m0
+from mxarray.formats.quantizer import Quantizer, QuantizerLike
+from mxarray.formats.request import Request
+from mxarray.formats.scaling import Part, Scaling
+from mxarray.formats.two_level import MinifloatScale
 
 __all__ = [
     "NAN_SCALE",
     "Block",
     "Element",
+    "FloatScale",
     "Format",
+    "Hadamard",
     "HiFloat8",
     "Integer",
     "Minifloat",
+    "MinifloatScale",
+    "Part",
     "PowerOfTwo",
-    "Span",
+    "Quantizer",
+    "QuantizerLike",
+    "Request",
+    "Scaling",
     "e1m2",
     "e2m1",
     "e2m3",
@@ -53,7 +52,10 @@ __all__ = [
     "e5m2",
     "e8m0",
     "hif8",
+    "int2",
+    "int3",
     "int4",
+    "int6",
     "int8",
     "mxfp4",
     "mxfp6_e2m3",
@@ -66,4 +68,5 @@ __all__ = [
     "per_axis",
     "per_block",
     "per_tensor",
+    "ue5m3",
 ]

@@ -1,214 +1,140 @@
-"""Element types: what each code of a quantized tensor means."""
+"""Element types: what each code of a quantized tensor means, and how to round to one.
 
+All rounding here uses only operators that an Ascend runs on its vector cores. They have no shifts, so a field
+of bits is masked and divided.
+"""
+
+import functools
 import math
+from typing import TYPE_CHECKING
 
-import attrs
+import torch
 
-from mxarray.core.errors import as_int, check_choice
-from mxarray.core.record import Record, named, record
+from mxarray.core import noise
+from mxarray.core.derived import constant
+from mxarray.core.record import Record
+
+EXPONENT = 0x7F800000
+BINADE = 1 << 23
+"""What the bits of a float32 grow by when it doubles."""
 
 
 class Element(Record):
-    """A number type of at most 8 bits."""
+    """A number type of at most 8 bits. A subclass sets `bits` and defines `value`.
 
-    __slots__ = ()
+    Its annotated attributes are its fields, as in a frozen dataclass. Everything else follows from the table
+    of values, and a subclass may replace `encode` to round in its own way.
+    """
 
-    @property
-    def bits(self) -> int:
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @property
+        def bits(self) -> int: ...
+
+    def value(self, code: int) -> float:
+        """The number that `code` stands for. NaN marks a code that is not used."""
+        raise NotImplementedError(f"{type(self).__name__}: an Element must define value(self, code).")
 
     @property
     def max(self) -> float:
         """The largest finite value."""
-        raise NotImplementedError
-
-    @property
-    def precision(self) -> int:
-        """The number of fraction bits in the binade of `max`."""
-        raise NotImplementedError
+        return max(_codes_by_value(self))
 
     @property
     def min(self) -> float:
         """The most negative value that quantizers produce."""
-        return -self.max
+        return min(_codes_by_value(self))
+
+    @property
+    def precision(self) -> int:
+        """The number of fraction bits in the binade of `max`."""
+        return max(sum(value >= 2.0**self.emax for value in _codes_by_value(self)) - 1, 0).bit_length()
 
     @property
     def ties_away(self) -> bool:
-        """Whether rounding to nearest sends a tie away from zero, not to the even code."""
+        """Whether rounding to nearest sends a tie away from zero."""
         return False
-
-    def value(self, code: int) -> float:
-        """The number that `code` stands for."""
-        raise NotImplementedError
 
     @property
     def storage_bits(self) -> int:
-        """The bits that one code takes when packed: 4, 6 or 8."""
-        return max(4, self.bits + self.bits % 2)
+        """The bits that one code takes when packed."""
+        return self.bits
 
     @property
     def emax(self) -> int:
         """The exponent of `max`."""
         return math.frexp(self.max)[1] - 1
 
+    def encode(
+        self, values: torch.Tensor, rounding: str = "nearest", draws: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The uint8 codes of float32 values that are not NaN. Overflow saturates.
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
-class Minifloat(Element):
-    """A sign bit, an exponent and a mantissa, with subnormals.
+        Stochastic rounding gets `draws`, which are uniform int32 numbers of 16 bits. By default, a value that
+        lies halfway between two entries of the table goes to the lower one.
+        """
+        table, device = _codes_by_value(self), values.device
+        bounds = constant(_bounds, device, self, rounding)
+        rank = torch.zeros_like(values, dtype=torch.int32)
+        for step in (1 << stage for stage in reversed(range((len(table) - 1).bit_length()))):
+            rank = torch.add(rank, values >= look_up(bounds[step:], rank), alpha=step)
+        if draws is not None:
+            low, high = look_up(bounds, rank), look_up(bounds[1:], rank)
+            rank = rank + (((values - low) / (high - low)).nan_to_num(0) >= 1 - draws * 2.0**-noise.BITS)
+        return look_up(constant(_ranked_codes, device, self), rank)
 
-    `bias` defaults to `2**(exponent_bits - 1) - 1`. `specials` says which codes are not numbers:
-
-    - `"none"`: every code is finite (FP4, FP6).
-    - `"nan"`: the codes with all exponent and mantissa bits set are NaN (E4M3).
-    - `"ieee"`: the top exponent holds infinities and NaNs (E5M2).
-    - `"fnuz"`: the code of negative zero is NaN.
-    """
-
-    exponent_bits: int
-    mantissa_bits: int
-    bias: int
-    specials: str
-
-    def __init__(
-        self, exponent_bits: int, mantissa_bits: int, bias: int | None = None, specials: str = "none"
-    ) -> None:
-        exponent_bits = as_int("Minifloat", "exponent_bits", exponent_bits)
-        mantissa_bits = as_int("Minifloat", "mantissa_bits", mantissa_bits)
-        check_choice("Minifloat", "specials", specials, ("none", "nan", "ieee", "fnuz"))
-        if exponent_bits < 1 or mantissa_bits < 0 or exponent_bits + mantissa_bits > 7:
-            raise ValueError(
-                "Minifloat: needs at least 1 exponent bit, and at most 8 bits with the sign, "
-                f"got exponent_bits={exponent_bits} and mantissa_bits={mantissa_bits}."
-            )
-        bias = 2 ** (exponent_bits - 1) - 1 if bias is None else as_int("Minifloat", "bias", bias)
-        self._fill(exponent_bits, mantissa_bits, bias, specials)
-        top = self.max_code >> mantissa_bits
-        if top < 1:
-            raise ValueError(
-                f"Minifloat: specials={specials!r} leaves E{exponent_bits}M{mantissa_bits} no normal "
-                "number. Add an exponent bit, or use specials='none'."
-            )
-        lowest, highest = top - 64, min(top, 64)
-        if not lowest <= bias <= highest:
-            raise ValueError(
-                f"Minifloat: bias must be from {lowest} to {highest}, so that the largest value is at least "
-                f"1 and normal values have exponents from -63 to 64, got {bias}."
-            )
-
-    @property
-    def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
-
-    @property
-    def max_code(self) -> int:
-        """The code of `max`."""
-        reserved = {"nan": 1, "ieee": 1 << self.mantissa_bits}.get(self.specials, 0)
-        return (1 << self.bits - 1) - 1 - reserved
-
-    @property
-    def max(self) -> float:
-        return self.value(self.max_code)
-
-    @property
-    def precision(self) -> int:
-        return self.mantissa_bits
-
-    def value(self, code: int) -> float:
-        negative, magnitude = divmod(code % (1 << self.bits), 1 << self.bits - 1)
-        exponent, mantissa = divmod(magnitude, 1 << self.mantissa_bits)
-        if self.specials == "fnuz" and negative and magnitude == 0:
-            return math.nan
-        if magnitude > self.max_code:
-            if self.specials == "nan" or mantissa:
-                return math.nan
-            return -math.inf if negative else math.inf
-        significand = mantissa + (1 << self.mantissa_bits if exponent else 0)
-        size = math.ldexp(significand, max(exponent, 1) - self.bias - self.mantissa_bits)
-        return -size if negative else size
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 values of codes."""
+        return look_up(constant(value_table, codes.device, self), codes)
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
-class Integer(Element):
-    """A two's-complement integer times `2**-fraction_bits`. With a fraction, its range is symmetric."""
-
-    width: int
-    fraction_bits: int
-
-    def __init__(self, width: int, fraction_bits: int = 0) -> None:
-        self._fill(width, fraction_bits)
-
-    @property
-    def bits(self) -> int:
-        return self.width
-
-    @property
-    def max(self) -> float:
-        return self.value((1 << self.width - 1) - 1)
-
-    @property
-    def precision(self) -> int:
-        return self.width - 2
-
-    @property
-    def min(self) -> float:
-        return -self.max if self.fraction_bits else -self.max - 1
-
-    def value(self, code: int) -> float:
-        half = 1 << self.width - 1
-        return math.ldexp((code + half) % (2 * half) - half, -self.fraction_bits)
+def look_up(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return table.index_select(0, index.int().flatten()).view(index.shape)
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
-class HiFloat8(Element):
-    """Huawei's tapered float: 3 mantissa bits near 1, fewer further out. One zero; 0x80 is NaN."""
-
-    def __init__(self) -> None:
-        self._fill()
-
-    @property
-    def bits(self) -> int:
-        return 8
-
-    @property
-    def max(self) -> float:
-        return 32768.0
-
-    @property
-    def precision(self) -> int:
-        return 1
-
-    @property
-    def ties_away(self) -> bool:
-        return True
-
-    def value(self, code: int) -> float:
-        negative, rest = divmod(code % 256, 128)
-        if rest == 0:
-            return math.nan if negative else 0.0
-        if rest < 0x08:
-            size = 2.0 ** (rest - 23)
-        elif rest == 0x6F:
-            size = math.inf
-        else:
-            # A prefix gives the width of the exponent: a sign, and a magnitude without its top bit.
-            width = sum(rest >= first for first in (0x10, 0x20, 0x40, 0x60))
-            mantissa_bits = min(3, 5 - width)
-            field, mantissa = divmod(rest % (1 << width + mantissa_bits), 1 << mantissa_bits)
-            top = 1 << width >> 1
-            exponent = -field if field >= top else top + field
-            size = math.ldexp(1 + mantissa / (1 << mantissa_bits), exponent)
-        return -size if negative else size
+def value_table(element: Element) -> torch.Tensor:
+    values = [element.value(code) for code in range(1 << element.storage_bits)]
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
-e4m3 = named("e4m3", Minifloat(4, 3, specials="nan"))
-e5m2 = named("e5m2", Minifloat(5, 2, specials="ieee"))
-e2m3 = named("e2m3", Minifloat(2, 3))
-e3m2 = named("e3m2", Minifloat(3, 2))
-e2m1 = named("e2m1", Minifloat(2, 1))
-e1m2 = named("e1m2", Minifloat(1, 2, bias=1))
-hif8 = named("hif8", HiFloat8())
-int8 = named("int8", Integer(8))
-int4 = named("int4", Integer(4))
+@functools.cache
+def _codes_by_value(element: Element) -> dict[float, int]:
+    """Ascending. Of two codes with one value, the first is used."""
+    values = [float(element.value(code)) for code in range(1 << element.bits)]
+    return {value: values.index(value) for value in sorted(filter(math.isfinite, values))}
+
+
+def code_of(element: Element, value: float) -> int:
+    return _codes_by_value(element)[value]
+
+
+@functools.cache
+def significant_bits(element: Element) -> int:
+    """The most that a value needs."""
+    numerators = (abs(value.as_integer_ratio()[0]) for value in _codes_by_value(element) if value)
+    return max((number // (number & -number)).bit_length() for number in numerators)
+
+
+def _ranked_codes(element: Element) -> torch.Tensor:
+    return torch.tensor(list(_codes_by_value(element).values()), dtype=torch.uint8)
+
+
+def _bounds(element: Element, rounding: str) -> torch.Tensor:
+    """The least float32 that takes each rank, or for stochastic rounding has it below. NaN fills the rest."""
+    values = torch.tensor(list(_codes_by_value(element)), dtype=torch.float32)
+    if rounding in ("nearest", "away"):
+        middles = ((values[:-1].double() + values[1:].double()) / 2).float()
+        ties_up = (middles >= 0) & (rounding == "away" or element.ties_away)
+        values = torch.cat([values[:1], torch.where(ties_up, middles, middles.nextafter(values[1:]))])
+    return torch.cat([values, torch.full((257 - len(values),), math.nan, dtype=torch.float32)])
+
+
+def whole_steps(
+    steps: torch.Tensor, values: torch.Tensor, rounding: str, draws: torch.Tensor | None
+) -> torch.Tensor:
+    """The magnitudes of `values`, in steps between codes, as whole numbers. Nearest means ties away."""
+    lower = steps.floor()
+    fraction = steps - lower
+    if draws is not None:
+        return lower + (fraction >= 1 - draws * 2.0**-noise.BITS)
+    return lower + ((fraction > 0) & (values < 0) if rounding == "floor" else fraction >= 0.5)

@@ -1,61 +1,114 @@
-"""Checks of a `Quantizer`'s options, alone and together."""
+"""A format, with the options of quantizing to it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
-from mxarray.core.errors import as_number, check_choice, describe
-from mxarray.formats.element import Integer
+from mxarray.core.errors import as_number, check_choice, check_flag, describe
+from mxarray.core.groups import Groups
+from mxarray.core.record import METHODS, Record
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats.format import Format
-from mxarray.formats.request import ROUNDINGS
+from mxarray.formats.request import GIVEN, Encoding
 
+ROUNDINGS = ("nearest", "away", "floor", "stochastic")
 ScaleRule = Callable[[torch.Tensor], torch.Tensor]
 
-_NAME = "Quantizer"
-_LARGEST_COMPARED_BLOCK = 256
+
+def check_options(operation: str, encoding: Encoding) -> None:
+    if need := encoding.format.scaling._check_options(encoding):
+        raise ValueError(
+            f"{operation}: {need}, got {encoding.format} with scale_rule={encoding.scale_rule!r}."
+        )
 
 
-def _require(condition: bool, need: str, got: object) -> None:
-    if not condition:
-        raise ValueError(f"{_NAME}: {need}, got {got}.")
+class Quantizer(Record):
+    """How to quantize: a format, a rule for its scales and a rounding for its elements.
+
+    - `scale_rule` for E8M0 scales is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or
+      `"even"`. For others it is `"amax"`: the block's largest magnitude over `target_max`. NVFP4 also has
+      `"four_over_six"`, which tries 1.5 times that scale and keeps the smaller squared error, and
+      `"four_over_six_abs"`. For every format, `"mse"` tries the stored scales around the default one, and
+      keeps that with the least squared error. A function gets float32 blocks `[*scales.shape, block]`,
+      zero-padded, and returns the wanted scales; E8M0 rounds them down, and other types to nearest.
+    - `rounding` is `"nearest"` (the element's own tie rule), `"away"` (ties away from zero), `"floor"`, or
+      `"stochastic"`, which needs a key.
+    - `target_max` is what that magnitude is scaled to, by default the element's largest value.
+    - `symmetric=False` spreads each block's range, zero included, over all integer codes, with a zero point.
+    - `scale_max` is the E4M3 scale of NVFP4's largest block: by default 448, or 256 for four-over-six.
+    - `prescale` multiplies MX values once their scale is chosen. The result's `global_scale` undoes it.
+    """
+
+    format: Format
+    scale_rule: str | ScaleRule
+    rounding: str
+    target_max: float | None
+    symmetric: bool
+    scale_max: float | None
+    prescale: float
+
+    def __init__(
+        self,
+        format: Format,
+        scale_rule: str | ScaleRule | None = None,
+        rounding: str = "nearest",
+        *,
+        target_max: float | None = None,
+        symmetric: bool = True,
+        scale_max: float | None = None,
+        prescale: float = 1.0,
+    ) -> None:
+        if not isinstance(format, Format):
+            raise TypeError(
+                f"Quantizer: format must be one such as mx.mxfp8, got {describe(format)}. "
+                "Make a format of an element with mx.Format(element, 32) or mx.per_tensor(element)."
+            )
+        rule = format.scale_rules[0] if scale_rule is None else scale_rule
+        if not callable(rule):
+            check_choice("Quantizer", "scale_rule", rule, format.scale_rules)
+        check_choice("Quantizer", "rounding", rounding, ROUNDINGS)
+        check_flag("Quantizer", "symmetric", symmetric)
+        if target_max is not None:
+            largest = format.grid.max
+            target_max = as_number(
+                "Quantizer", "target_max", target_max, 1 if largest > 1 else largest / 2, 2 * largest
+            )
+        if scale_max is not None:
+            scale_max = as_number("Quantizer", "scale_max", scale_max, 1, 2.0**64)
+        prescale = as_number("Quantizer", "prescale", prescale, 2**-8, 1)
+        options = (rounding, target_max, symmetric, scale_max, prescale)
+        check_options("Quantizer", Encoding(format, -1, GIVEN if callable(rule) else rule, *options))
+        if callable(rule) and not symmetric:
+            raise ValueError("Quantizer: a zero point needs the built-in scale rule, got a function.")
+        self._fill(format, rule, *options)
+
+    @property
+    def needs_key(self) -> bool:
+        return self.rounding == "stochastic"
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        axis: int = -1,
+        groups: Groups | None = None,
+        key: torch.Tensor | None = None,
+    ) -> QuantizedTensor:
+        result: QuantizedTensor = METHODS["quantize"](self, x, axis, groups, key)
+        return result
 
 
-def checked(
-    format: Format, rule: Any, rounding: str, target_max: Any, symmetric: bool, scale_max: Any, prescale: Any
-) -> tuple[Any, ...]:
-    """The options in their normal form."""
-    if not isinstance(format, Format):
+QuantizerFunction: TypeAlias = Callable[..., Operand]
+QuantizerLike: TypeAlias = Format | Quantizer | QuantizerFunction | None
+"""A format, a quantizer, any function that is called like one, or None for unquantized."""
+
+
+def as_quantizer(operation: str, value: QuantizerLike) -> QuantizerFunction | None:
+    if isinstance(value, Format):
+        return Quantizer(value)
+    if value is not None and not callable(value):
         raise TypeError(
-            f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}. "
-            "Make a format of an element with mx.Format(element, 32) or mx.per_tensor(element)."
+            f"{operation}: needs a Format, a Quantizer, a function (x, axis=, groups=, key=) or None, "
+            f"got {describe(value)}."
         )
-    rule = format.scale_rules[0] if rule is None else rule
-    if not callable(rule):
-        check_choice(_NAME, "scale_rule", rule, format.scale_rules)
-        if (
-            rule.startswith("four_over_six")
-            and max(format.across or 1, format.along or 1) > _LARGEST_COMPARED_BLOCK
-        ):
-            _require(False, f"four-over-six needs blocks of at most {_LARGEST_COMPARED_BLOCK}", format)
-    check_choice(_NAME, "rounding", rounding, ROUNDINGS)
-    if not isinstance(symmetric, bool):
-        raise TypeError(f"{_NAME}: symmetric must be True or False, got {describe(symmetric)}.")
-    if not symmetric:
-        integers = format.scale is torch.float32 and isinstance(format.element, Integer)
-        _require(integers, "a zero point needs integers under float32 scales", format)
-        _require(not callable(rule), "a zero point needs the built-in scale rule", "a function")
-    if target_max is not None:
-        target_max = as_number(_NAME, "target_max", target_max, 1, 2 * format.grid.max)
-        aims = format.is_two_level or (symmetric and rule in ("amax", "round_up"))
-        _require(
-            aims,
-            "target_max needs symmetric=True and a rule that aims at it, such as 'round_up'",
-            describe(rule),
-        )
-    if scale_max is not None:
-        scale_max = as_number(_NAME, "scale_max", scale_max, 1, 448)
-        _require(format.is_two_level, "scale_max needs E4M3 scales, as in mx.nvfp4", format)
-    prescale = as_number(_NAME, "prescale", prescale, 2**-8, 1)
-    _require(prescale == 1 or format.is_mx, "prescale needs E8M0 scales; others take target_max", format)
-    return format, rule, rounding, target_max, symmetric, scale_max, prescale
+    return value

@@ -1,16 +1,22 @@
-"""One quantization, spelled out for a backend."""
+"""One quantization, spelled out: from the caller, through the gradient rule, to the backend."""
 
 import ctypes
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import attrs
 import torch
 
-from mxarray.formats.format import Format
+from mxarray.core.torch_internals import register_node
 
-ROUNDINGS = ("nearest", "away", "floor", "stochastic")
+if TYPE_CHECKING:
+    from mxarray.formats.format import Format
+    from mxarray.formats.hadamard import Hadamard
+    from mxarray.formats.quantizer import QuantizerFunction
+
 GIVEN = "given"
-"""The scale rule of a job whose scales come with it."""
+"""The scale rule of a request whose scales come with it."""
 
 
 def float32(value: float) -> float:
@@ -18,9 +24,9 @@ def float32(value: float) -> float:
 
 
 class Encoding(NamedTuple):
-    """The static part. See `Quantizer` for the fields."""
+    """What a kernel is specialized for: all of a request but its tensors. See `Quantizer` for the fields."""
 
-    format: Format
+    format: "Format"
     axis: int
     scale_rule: str
     rounding: str
@@ -30,6 +36,7 @@ class Encoding(NamedTuple):
     prescale: float = 1.0
     rotation: int = 0
     """The size of a Hadamard transform along `axis` that comes first, or 0."""
+    is_outer_given: bool = False
 
     @property
     def target(self) -> float:
@@ -41,32 +48,83 @@ class Encoding(NamedTuple):
         return self.scale_rule.startswith("four_over_six")
 
     @property
-    def largest_scale(self) -> float:
-        """The block scale that the largest block under a global scale gets."""
-        return float32(self.scale_max or (256 if self.compares_errors else 448))
+    def has_outer(self) -> bool:
+        """Whether the block scales are chosen under a global scale."""
+        return self.format.outer is not None or self.is_outer_given
 
     @property
     def has_global_scale(self) -> bool:
-        return self.format.is_two_level or self.prescale != 1
+        return self.has_outer or self.prescale != 1
 
 
-class Given(NamedTuple):
-    """The tensors that the caller supplied, on the input's device."""
+@attrs.frozen(eq=False, slots=False)
+class Request:
+    """A quantizer and all that it is called with.
 
+    A pytree. The tensors are checked, and on the input's device.
+    """
+
+    quantizer: "QuantizerFunction | None"
+    axis: int = -1
+    key: torch.Tensor | None = None
+    rotation: "Hadamard | None" = None
+    rotation_key: torch.Tensor | None = None
     scale: torch.Tensor | None = None
-    """The wanted scales in float32, in the shape of the plain scales."""
+    """float32, in the shape of the plain scales. With `global_scale` it is relative to that."""
     zero_point: torch.Tensor | None = None
-    """int8, in that shape too."""
+    global_scale: torch.Tensor | None = None
     smooth: torch.Tensor | None = None
     """`[1, C]` or `[G, C]`, to multiply the rows by."""
-    key: torch.Tensor | None = None
-    """For stochastic rounding."""
-    signs: torch.Tensor | None = None
-    """float32, for the rotation."""
+    transposed: bool = False
+    """Whether the input is a transposed view, whose codes are to be stored in the order of its memory."""
 
-    def map_scales(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Given":
-        scale, zero_point = (None if part is None else function(part) for part in self[:2])
-        return self._replace(scale=scale, zero_point=zero_point)
+    def replace(self, **changes: Any) -> "Request":
+        return attrs.evolve(self, **changes)
+
+    @property
+    def mT(self) -> "Request":
+        """The same request for the transposed input."""
+        return self.replace(axis=-3 - self.axis, transposed=not self.transposed)
+
+    @functools.cached_property
+    def encoding(self) -> Encoding:
+        """Only a request that reaches a backend has one, since its quantizer is a `Quantizer`."""
+        q: Any = self.quantizer
+        rounding = "away" if q.rounding == "nearest" and q.format.scaling.ties_away else q.rounding
+        return Encoding(
+            q.format,
+            self.axis,
+            q.scale_rule if self.scale is None else GIVEN,
+            rounding,
+            q.target_max,
+            q.symmetric,
+            q.scale_max,
+            q.prescale,
+            0 if self.rotation is None else self.rotation.size,
+            self.global_scale is not None,
+        )
+
+    def signs(self, device: torch.device) -> torch.Tensor | None:
+        return None if self.rotation is None else self.rotation.sign_vector(self.rotation_key, device)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [value for name in _CHILDREN if isinstance(value := getattr(self, name), torch.Tensor)]
 
 
-Job = tuple[Encoding, Given]
+_CHILDREN = [field.name for field in attrs.fields(Request) if field.name not in ("axis", "transposed")]
+
+
+def _flatten(request: Request) -> tuple[list[object], Hashable]:
+    present = tuple(name for name in _CHILDREN if getattr(request, name) is not None)
+    return [getattr(request, name) for name in present], (present, request.axis, request.transposed)
+
+
+def _unflatten(children: Iterable[Any], context: Any) -> Request:
+    present, axis, transposed = context
+    return Request(
+        **{"quantizer": None, **dict(zip(present, children, strict=True))}, axis=axis, transposed=transposed
+    )
+
+
+register_node(Request, _flatten, _unflatten)

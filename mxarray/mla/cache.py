@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core.errors import as_int, as_number, check_dtype, describe
+from mxarray.core.errors import as_int, as_number, check_dtype, check_flag, describe
 from mxarray.core.record import from_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
@@ -172,6 +172,7 @@ def _new(
         name: torch.zeros(*shape, 1, width, dtype=torch.uint8 if coded else dtype, device=device)
         for name, (width, coded) in rows.items()
     }
+    check_flag(_NAME, "tiled", tiled)
     if tiled and (
         mode == 3 or any(part.shape[-1] * part.itemsize % storage.TILE_BYTES for part in parts.values())
     ):
@@ -186,7 +187,7 @@ def _new(
                 memory_format=torch.contiguous_format
             )
     clip = 1.0 if clip is None else as_number(_NAME, "clip", clip, 2**-10, 1)
-    return MLACache(Kind(format, dtype, (latent, rotary), paged, bool(tiled), clip), parts)
+    return MLACache(Kind(format, dtype, (latent, rotary), paged, tiled, clip), parts)
 
 
 def _pages(part: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import torch
 
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import per_axis
+from mxarray.formats import mxfp8, per_axis
 from mxarray.mla.modes import WEIGHT_MODES
 from mxarray.mla.weights import MLAWeights
 from mxarray.transforms.rules.products import matmul
@@ -35,7 +35,7 @@ def project(
     sin, cos = sin.float(), cos.float()
     c = _normalised(_product(x, w.dq, dtype), w.gamma_cq, w.eps_cq, w.qc_qr_scale)
     norm: Operand = (
-        c.to(dtype) if up is None else quantize(c.to(dtype) if up.is_mx else c, up, smooth=w.smooth)
+        c.to(dtype) if up is None else quantize(c.to(dtype) if up == mxfp8 else c, up, smooth=w.smooth)
     )
     u = _product(norm, w.uq_qr, dtype).view(len(c), heads, plain + sin.shape[-1])
     query = matmul(u[..., :plain].to(dtype).transpose(0, 1), w.uk).transpose(0, 1)

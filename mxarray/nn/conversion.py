@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mxarray.core.errors import describe
+from mxarray.core.errors import check_flag, describe
 from mxarray.nn import experts, projecting
 from mxarray.nn.linear import GroupedLinear, Linear
 from mxarray.training.prepared import check_recipe
@@ -82,6 +82,7 @@ def convert(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{_NAME}: model must be a torch.nn.Module, got {describe(model)}.")
     check_recipe(_NAME, recipe, None)
+    check_flag(_NAME, "frozen", frozen)
     names = selected(model, include, exclude)
     packed = [module.value for module in model.modules() if isinstance(module, projecting.Packed)]
     result = copy.deepcopy(

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from mxarray.core import row_indices
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.errors import check_float_tensor
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
-from mxarray.primitives.axes import zero_past_groups
-from mxarray.training.operands import copies, request, split_keys, weight_copies
-from mxarray.training.prepared import as_weight
+from mxarray.training.plan import split_keys
+from mxarray.training.prepared import laid_out, quantized_weight, rotation_keys
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.products import grouped_matmul, matmul
+from mxarray.transforms.rules.quantize import Skipped
 
 
 def _draw_key(*dots: Dot) -> torch.Tensor | None:
@@ -34,13 +35,16 @@ def _draw_key(*dots: Dot) -> torch.Tensor | None:
 
 
 class Packed(torch.nn.Module):
-    """A weight `[..., K, N]`, quantized once for the forward product. Its state is the quantized value."""
+    """Holds the forward copy of a `PreparedWeight`, so that it follows the model and its state dict."""
 
     def __init__(self, w: torch.Tensor, recipe: Recipe) -> None:
         super().__init__()
-        self.recipe, self.key = recipe, _draw_key(recipe.forward)
-        value = weight_copies(w.detach(), recipe, split_keys(self.key), False, False)[0]
-        self.value: Operand = as_weight(value, recipe.forward)
+        self.key = _draw_key(recipe.forward)
+        self.prepared = quantized_weight(w, recipe, self.key, for_dgrad=False)
+
+    @property
+    def value(self) -> Operand:
+        return self.prepared.forward
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,14 +54,22 @@ class Packed(torch.nn.Module):
     def device(self) -> torch.device:
         return self.value.device
 
-    def forward(self, x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-        keys, rows = split_keys(_draw_key(self.recipe.forward)), x.reshape(x.shape[:-1].numel(), x.shape[-1])
-        keys["forward"] = (*keys["forward"][:2], split_keys(self.key)["forward"][2])
-        (a,) = copies(rows, groups, request(self.recipe, keys, "forward", 0, -1))
-        y = matmul(a, self.value) if groups is None else grouped_matmul(a, self.value, groups)
-        return y.view(*x.shape[:-1], y.shape[-1])
+    def _adopt(self, value: Operand, recipe: Recipe, key: torch.Tensor | None) -> None:
+        self.key, self.prepared = (
+            key,
+            laid_out(value, Skipped(), recipe, rotation_keys(recipe, split_keys(key), "forward")),
+        )
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        state = {name: item for name, item in vars(self).items() if name != "prepared"}
+        return state | {"value": self.value, "recipe": self.prepared.recipe}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        value, recipe = state.pop("value"), state.pop("recipe")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._adopt(value, recipe, self.key)
+
+    def get_extra_state(self) -> dict[str, object]:
         return {"value": self.value, "key": self.key}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -69,13 +81,13 @@ class Packed(torch.nn.Module):
             raise ValueError(
                 f"load_state_dict: a frozen weight needs the shape and element {wanted}, got {found}."
             )
-        self.value, self.key = as_weight(state["value"].to(self.device), self.recipe.forward), state["key"]
+        self._adopt(state["value"].to(self.device), self.prepared.recipe, state["key"])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Packed":
         """Follows the model to another device. Its dtype does not concern codes and scales."""
         device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
-            self.value = as_weight(self.value.to(device), self.recipe.forward)
+            self.prepared = self.prepared.to(device)
         return self
 
     def extra_repr(self) -> str:
@@ -91,15 +103,20 @@ def freeze(module: torch.nn.Module, name: str, recipe: Recipe, stored_nk: bool) 
 
 
 def apply(
-    x: torch.Tensor, weight: Any, groups: Groups | None, recipe: Recipe, stored_nk: bool = True
+    x: torch.Tensor,
+    weight: torch.Tensor | Packed,
+    groups: Groups | None,
+    recipe: Recipe,
+    stored_nk: bool = True,
 ) -> torch.Tensor:
     """Under autocast, `x` and so the result take its dtype. The weight is quantized from its own."""
+    if not isinstance(x, torch.Tensor):
+        check_float_tensor("nn.Linear", "the input", x)
     device_type = x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
     if isinstance(weight, Packed):
-        y: torch.Tensor = weight(x, groups)
-        return y
+        return project(x, weight.prepared, groups, key=_draw_key(weight.prepared.recipe.forward))
     return project(
         x,
         weight.mT if stored_nk else weight,

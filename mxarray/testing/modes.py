@@ -7,8 +7,8 @@ import torch
 
 import mxarray as mx
 from mxarray.core.tensor import Operand
+from mxarray.formats import Request
 from mxarray.primitives.backends.base import Backend
-from mxarray.transforms.rules.quantize import encoding_of
 
 FORMS = ("dense", "grouped", "weight gradient")
 
@@ -117,7 +117,7 @@ def _blank(*shape: int) -> torch.Tensor:
 def refusals(backend: Backend, mode: Mode) -> dict[str, str | None]:
     """For quantizing and for each form of product, why `backend` has no kernel, or None."""
     sides = ((mode.a, -1), (mode.b, -2))
-    encodings = [encoding_of(q, axis) for q, axis in sides if q is not None]
+    encodings = [Request(q, axis).encoding for q, axis in sides if q is not None]
     reasons = {"quantize": backend.emulation("quantize", _blank(256, 1024), None, encodings=encodings)}
     for form in FORMS:
         product = operands(mode, form, _blank, (256, 1024, 256), flipped=True)

@@ -3,11 +3,12 @@
 import torch
 
 from mxarray.core import packing
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.errors import check_float_tensor
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.core.validation import check_quantized, check_same_device
+from mxarray.formats.element import code_of
 from mxarray.primitives import layouts
-from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.dequantize import dequantize
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.tracing import traceable
@@ -19,10 +20,8 @@ _SLACK = 1 + 2.0**-20
 def _limit(q: QuantizedTensor, value: float) -> torch.Tensor:
     """What `q` would decode to if every code had this value."""
     element = q.format.grid
-    code = next(code for code in range(1 << element.bits) if element.value(code) == value)
-    row = packing.pack(
-        torch.full(q.shape[-1:], code, dtype=torch.uint8, device=q.device), element.storage_bits
-    )
+    codes = torch.full(q.shape[-1:], code_of(element, value), dtype=torch.int32, device=q.device)
+    row = packing.pack(codes.to(torch.uint8), element.storage_bits)
     return dequantize(evolve(q, data=torch.zeros_like(q.data) + row), torch.float32) * _SLACK
 
 

@@ -2,30 +2,28 @@
 
 from typing import Any
 
-import attrs
 import torch
 
 from mxarray import formats
 from mxarray.core import row_indices
+from mxarray.core.blocks import blocks
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
-from mxarray.core.record import Record, record
+from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
-from mxarray.formats import Format, per_tensor
-from mxarray.primitives.axes import blocks
-from mxarray.primitives.backends.emulated.two_level import full_range
+from mxarray.formats import Format, Quantizer, Request, per_tensor
+from mxarray.formats.quantizer import as_quantizer
+from mxarray.formats.two_level import full_range
 from mxarray.primitives.reblock import refined
 from mxarray.transforms.autograd import unlinked
-from mxarray.transforms.rules.quantize import Quantizer, as_quantizer, dequantize, encoding_of, quantize
+from mxarray.transforms.rules.quantize import dequantize, quantize
 from mxarray.transforms.tracing import traceable
 
 _SCALES = per_tensor(formats.e4m3)
 _SHORTEST = 32
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Eden(Record):
     """Keeps the codes of `quantizer`, and corrects its E4M3 block scales instead.
 
@@ -41,7 +39,10 @@ class Eden(Record):
     def __init__(self, quantizer: Quantizer | Format, size: int = 128) -> None:
         inner, size = as_quantizer("Eden", quantizer), as_int("Eden", "size", size)
         if not (
-            isinstance(inner, Quantizer) and inner.format.is_two_level and inner.format.run in (8, 16, 32)
+            isinstance(inner, Quantizer)
+            and inner.format.scale == formats.e4m3
+            and inner.format.outer
+            and inner.format.run in (8, 16, 32)
         ):
             raise TypeError(
                 f"Eden: needs E4M3 scales on 8, 16 or 32 values, like mx.nvfp4, got {describe(quantizer)}."
@@ -74,7 +75,7 @@ def _corrected_scales(x: torch.Tensor, q: QuantizedTensor, size: int, key: Any) 
 
 def _with_headroom(quantizer: Quantizer) -> Quantizer:
     """Unbiased stochastic rounding under the same global scale."""
-    encoding = encoding_of(quantizer, -1)
+    encoding = Request(quantizer, -1).encoding
     target = max(quantizer.format.grid.max * 16 / 17, full_range(encoding) / 448)
     scale_max = min(full_range(encoding) / target, 448)
     return Quantizer(quantizer.format, rounding="stochastic", target_max=target, scale_max=scale_max)

@@ -12,27 +12,33 @@ from mxarray.core.keys import check_key
 from mxarray.core.record import from_key
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
+from mxarray.formats import Quantizer, Request
 from mxarray.primitives.backends import selection
-from mxarray.training.operands import split_keys, weight_copies
+from mxarray.training.following_rule import copies
+from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.quantize import Quantizer
+from mxarray.transforms.rules.quantize import Prequantized, Skipped
 from mxarray.transforms.tracing import traceable
 
 
 @attrs.frozen(init=False, eq=False)
-class PreparedWeight:
+class PreparedWeight(Prequantized):
     """A frozen weight, from `mx.prepare`. A pytree."""
 
     forward: Operand
     """Blocked along K."""
-    dgrad: Operand
-    """Blocked along N."""
+    dgrad: Operand | Skipped
+    """Blocked along N. The weight of a frozen layer has none."""
     recipe: Recipe
     rotation_keys: dict[str, torch.Tensor]
     """For each product whose rotation has keyed signs, the key that the weight was turned with."""
 
     def __init__(
-        self, forward: Operand, dgrad: Operand, recipe: Recipe, rotation_keys: dict[str, torch.Tensor]
+        self,
+        forward: Operand,
+        dgrad: Operand | Skipped,
+        recipe: Recipe,
+        rotation_keys: dict[str, torch.Tensor],
     ) -> None:
         object.__setattr__(self, "rotation_keys", rotation_keys)
         object.__setattr__(self, "forward", forward)
@@ -53,34 +59,37 @@ class PreparedWeight:
 
     @property
     def nbytes(self) -> int:
-        return self.forward.nbytes + self.dgrad.nbytes
+        return sum(copy.nbytes for copy in (self.forward, self.dgrad) if not isinstance(copy, Skipped))
 
     def to(self, device: torch.device | str) -> "PreparedWeight":
         """The same weight, laid out for another device."""
         keys = {name: key.to(device) for name, key in self.rotation_keys.items()}
-        return _laid_out(self.forward.to(device), self.dgrad.to(device), self.recipe, keys)
+        dgrad = self.dgrad if isinstance(self.dgrad, Skipped) else self.dgrad.to(device)
+        return laid_out(self.forward.to(device), dgrad, self.recipe, keys)
+
+    def copy_for(self, request: Request) -> Operand:
+        return self.forward if request.axis == -2 or isinstance(self.dgrad, Skipped) else self.dgrad
 
 
-def as_weight(w: Operand, dot: Dot) -> Operand:
+def _as_weight(w: Operand, dot: Dot) -> Operand:
     if not isinstance(w, QuantizedTensor) or w.axis != -2:
         return w
     return selection.owner(w.device).as_weight(w, dot.lhs.format if isinstance(dot.lhs, Quantizer) else None)
 
 
-def _laid_out(
-    forward: Operand, dgrad: Operand, recipe: Recipe, keys: dict[str, torch.Tensor]
+def laid_out(
+    forward: Operand, dgrad: Operand | Skipped, recipe: Recipe, keys: dict[str, torch.Tensor]
 ) -> PreparedWeight:
-    return PreparedWeight(
-        as_weight(forward, recipe.forward), as_weight(dgrad.mT, recipe.dgrad).mT, recipe, keys
-    )
+    dgrad = dgrad if isinstance(dgrad, Skipped) else _as_weight(dgrad.mT, recipe.dgrad).mT
+    return PreparedWeight(_as_weight(forward, recipe.forward), dgrad, recipe, keys)
 
 
 def _flatten(w: PreparedWeight) -> tuple[list[Any], Any]:
     return [w.forward, w.dgrad, w.rotation_keys], specialized(w.recipe._key)
 
 
-def _unflatten(copies: Iterable[Any], recipe: Any) -> PreparedWeight:
-    forward, dgrad, keys = copies
+def _unflatten(children: Iterable[Any], recipe: Any) -> PreparedWeight:
+    forward, dgrad, keys = children
     return PreparedWeight(forward, dgrad, from_key(recipe), keys)
 
 
@@ -103,11 +112,21 @@ def prepare(
     check_recipe("prepare", recipe, key)
     if w.ndim not in (2, 3):
         raise ValueError(f"prepare: w must be [K, N] or [G, K, N], got shape {tuple(w.shape)}.")
-    built_in = all(isinstance(dot.rhs, Quantizer) for dot in (recipe.forward, recipe.dgrad))
+    return quantized_weight(w, recipe, key, for_dgrad=True)
+
+
+def rotation_keys(recipe: Recipe, keys: dict[str, torch.Tensor], *products: str) -> dict[str, torch.Tensor]:
+    rotations = {name: getattr(recipe, name).rotation for name in products}
+    return {name: keys[name] for name, rotation in rotations.items() if rotation and rotation.needs_key}
+
+
+def quantized_weight(
+    w: torch.Tensor, recipe: Recipe, key: torch.Tensor | None, for_dgrad: bool
+) -> PreparedWeight:
+    products, keys = ("forward", "dgrad")[: 1 + for_dgrad], split_keys(key)
+    built_in = all(isinstance(getattr(recipe, name).rhs, Quantizer) for name in products)
     # None, or a user's function, may hand back the weight's own memory, which can change later.
-    keys, w = split_keys(key), w.detach() if built_in else w.detach().clone()
-    forward, dgrad, _ = weight_copies(w, recipe, keys, True, False)
-    rotations = {name: getattr(recipe, name).rotation for name in ("forward", "dgrad")}
-    return _laid_out(
-        forward, dgrad, recipe, {name: keys[name][2] for name, r in rotations.items() if r and r.needs_key}
-    )
+    w = w.detach() if built_in else w.detach().clone()
+    plan = Plan(Signature(recipe, w.dtype, w.dtype, w.stride(-2) < w.stride(-1), for_dgrad, False), keys)
+    forward, dgrad, _ = copies(w, plan.forward.rhs, plan.dgrad.rhs, None, recipe, False)
+    return laid_out(forward, dgrad, recipe, rotation_keys(recipe, keys, *products))

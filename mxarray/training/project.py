@@ -1,21 +1,58 @@
 """A linear layer, dense or grouped, whose forward and backward products are quantized."""
 
+import functools
+import importlib
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from mxarray import recipes
-from mxarray.core.errors import check_float_tensor
+from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.validation import check_same_device
 from mxarray.primitives.groups import groups_for
-from mxarray.training import rule as projection_rule
+from mxarray.training import following_rule
+from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
 from mxarray.transforms.autograd import is_wanted
+from mxarray.transforms.rules.quantize import Skipped
 from mxarray.transforms.tracing import traceable
+
+Rule = Callable[[torch.Tensor, Any, Groups | None, Plan], torch.Tensor]
+
+
+@functools.cache
+def _built_in_rule() -> Rule:
+    """Its file uses the public names, so it is imported after them."""
+    rule: Rule = importlib.import_module("mxarray.training.rule").rule
+    return rule
+
+
+def _plan(
+    x: torch.Tensor, w: torch.Tensor | PreparedWeight, recipe: Recipe, key: torch.Tensor | None
+) -> Plan:
+    if isinstance(w, PreparedWeight):  # the input needs the same rotation as the weight
+        wanted, keys = (
+            (False, is_wanted(x) and not isinstance(w.dgrad, Skipped), False),
+            split_keys(key) | w.rotation_keys,
+        )
+    else:
+        wanted, keys = (w.stride(-2) < w.stride(-1), is_wanted(x), is_wanted(w)), split_keys(key)
+    for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
+        if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
+            required_key("project", key, f"the recipe's {name}", x.device)
+    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys)
+
+
+def _rule_for(w: torch.Tensor | PreparedWeight, recipe: Recipe) -> Rule:
+    if isinstance(w, PreparedWeight) and isinstance(w.dgrad, Skipped):
+        return following_rule.project  # no rule, so the gradient passes straight through the operands
+    return following_rule.rule if recipe.follows_forward else _built_in_rule()
 
 
 def _weight_settings(recipe: Recipe) -> tuple[object, ...]:
@@ -27,7 +64,7 @@ def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: to
     if recipe is None:
         recipe = w.recipe if isinstance(w, PreparedWeight) else recipes.mxfp8
     check_recipe("project", recipe, key)
-    if isinstance(w, PreparedWeight):
+    if isinstance(w, PreparedWeight) and recipe is not w.recipe:
         made, asked = (_weight_settings(r) for r in (w.recipe, recipe))
         if made != asked:
             raise ValueError(
@@ -44,6 +81,8 @@ def project(
     groups: Groups | None = None,
     recipe: Recipe | None = None,
     key: torch.Tensor | None = None,
+    *,
+    rule: Rule | None = None,
 ) -> torch.Tensor:
     """`x @ w` in the dtype of `x`, with all three products of a training step quantized by `recipe`.
 
@@ -51,6 +90,8 @@ def project(
     `w` may be a transposed view, or come from `mx.prepare`. `recipe` defaults to that of a prepared
     weight, and otherwise to `mx.recipes.mxfp8`. Only the quantized operands that the wanted gradients
     need are saved for the backward pass.
+
+    `rule(x, w, groups, plan)` replaces the built-in gradient rule. It gets `x` as a matrix, and an `mx.Plan`.
     """
     check_float_tensor("project", "x", x)
     if isinstance(w, QuantizedTensor):
@@ -61,14 +102,8 @@ def project(
     if not isinstance(w, PreparedWeight):
         check_float_tensor("project", "w", w)
     recipe = _recipe_for(w, recipe, key)
-    # Better now than in the backward pass.
-    for name, wanted in (("dgrad", is_wanted(x)), ("wgrad", is_wanted(w))):
-        required_key(
-            "project",
-            key,
-            f"the recipe's {name}" if wanted and getattr(recipe, name).needs_key else None,
-            x.device,
-        )
+    if not (rule is None or callable(rule)):
+        raise TypeError(f"project: rule must be a function (x, w, groups, plan), got {describe(rule)}.")
     check_same_device("project", x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
     ranks_fit = (x.ndim >= 1 and len(w.shape) == 2) if groups is None else (x.ndim, len(w.shape)) == (2, 3)
     if not ranks_fit or x.shape[-1] != w.shape[-2]:
@@ -77,10 +112,11 @@ def project(
             form = "with groups, needs x [T, K] and w [G, K, N]"
         fix = " For weights stored [N, K], pass w.mT." if ranks_fit else ""
         raise ValueError(f"project: {form}, got shapes {tuple(x.shape)} and {tuple(w.shape)}.{fix}")
+    plan, rule = _plan(x, w, recipe, key), rule or _rule_for(w, recipe)
     if groups is None:
-        y = projection_rule.rule(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, None, recipe, key)
+        y = rule(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, None, plan)
         return y.reshape(*x.shape[:-1], y.shape[-1])
     groups = groups_for("project", groups, x.shape[0], x.device)
     if groups.ends.shape[0] != w.shape[0]:
         raise ValueError(f"project: needs one weight for each of the {len(groups)} groups, got {w.shape[0]}.")
-    return projection_rule.rule(x, w, groups, recipe, key)
+    return rule(x, w, groups, plan)

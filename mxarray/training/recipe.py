@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 
-import attrs
-
-from mxarray.core.errors import describe
-from mxarray.core.record import Record, record
+from mxarray.core.errors import check_flag, describe
+from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
-from mxarray.transforms.rules.quantize import QuantizerLike, as_quantizer, check_rotation
-from mxarray.transforms.rules.rotate import Hadamard
+from mxarray.formats import Hadamard, QuantizerLike
+from mxarray.formats.hadamard import check_rotation
+from mxarray.formats.quantizer import as_quantizer
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Dot(Record):
     """The quantizers of one product's two operands.
 
@@ -37,8 +34,6 @@ class Dot(Record):
         )
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
 class Recipe(Record):
     """The three products of `mx.project`, for input `x`, weight `w` and output gradient `dy`.
 
@@ -66,8 +61,7 @@ class Recipe(Record):
                     "mx.Dot(None, None) leaves a product unquantized."
                 )
         for name, flag in (("requantize", requantize), ("clip_mask", clip_mask)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"Recipe: {name} must be True or False, got {describe(flag)}.")
+            check_flag("Recipe", name, flag)
         self._fill(forward, dgrad, wgrad, requantize, clip_mask)
 
     @property

@@ -1,17 +1,47 @@
 """What a backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import Format
-from mxarray.formats.request import Encoding, Job
+from mxarray.formats import Element, Format, Minifloat, hif8, int4, int8
+from mxarray.formats.format import Scale
+from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
+
+PRODUCTS = ("matmul", "requantized_matmul", "grouped_matmul")
+
+
+class Repertoire(NamedTuple):
+    """What a backend's kernels were written for. A subclass of a listed type is not that type."""
+
+    primitives: Collection[str]
+    has_element: Callable[[Element], bool]
+    scales: Collection[tuple[Scale, str | int | None]]
+    """Pairs of a format's `scale` and `outer`."""
+
+    def refusal(
+        self, name: str, primitive: str, operands: Sequence[object], encodings: Sequence[Encoding]
+    ) -> str | None:
+        if primitive not in self.primitives:
+            return f"the {name} backend has no kernel for it"
+        formats = [q.format for q in operands if isinstance(q, QuantizedTensor)]
+        for format in (*formats, *(encoding.format for encoding in encodings)):
+            if (format.scale, format.outer) not in self.scales or not self.has_element(format.element):
+                return f"the {name} backend has no kernel for {format}"
+        if any(encoding.is_outer_given or encoding.scale_rule == "mse" for encoding in encodings):
+            return f"the {name} backend has no kernel for a given global scale or a scale search"
+        return None
+
+
+def is_ordinary(element: Element) -> bool:
+    """A signed minifloat, INT4, INT8 or HiFloat8."""
+    return element.signed if type(element) is Minifloat else element in (int4, int8, hif8)
 
 
 class Backend(ABC):
@@ -58,7 +88,7 @@ class Backend(ABC):
 
     @abstractmethod
     def quantize(
-        self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]: ...
 
     def shortcut(
@@ -89,7 +119,9 @@ class Backend(ABC):
         self, a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, zero_point: torch.Tensor
     ) -> torch.Tensor:
         """The product of integer operands, rounded to int8 around `zero_point`, which is `[N]`."""
-        return factors.requantize(self.matmul(a, b, bias, torch.int32), factors.factored(a, b), zero_point)
+        return factors.requantize(
+            self.matmul(a, b, None, torch.int32), factors.factored(a, b), zero_point, bias
+        )
 
     @abstractmethod
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:

@@ -48,7 +48,7 @@ def test_records_survive_pickle_and_copy(value):
         (("e4m3",), TypeError, "element must be one such as"),
         ((mx.e4m3, 2**16 + 1), ValueError, "block must be from 1 to 65536"),
         ((mx.e4m3, True), TypeError, "block must be an integer"),
-        ((mx.e4m3, 32, mx.e5m2), TypeError, "scale must be mx.e8m0"),
+        ((mx.e4m3, 32, mx.int8), TypeError, "scale must be mx.e8m0"),
     ],
 )
 def test_bad_formats_are_refused(arguments, error, message):

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mxarray as mx
-from mxarray.transforms.rules.rotate import _spelled_out
+from mxarray.formats.hadamard import _spelled_out
 from tests.cuda import planning
 from tests.cuda.planning import blank
 from tests.helpers import assert_equal, assert_same_bytes, varied

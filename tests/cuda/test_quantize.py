@@ -7,10 +7,9 @@ import torch
 
 import mxarray as mx
 from mxarray.core.groups import wrap_ends
-from mxarray.formats.request import Given
+from mxarray.formats.request import Request
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cuda import decode, launch, quantize
-from mxarray.transforms.rules.quantize import encoding_of
 from tests.helpers import DTYPES, PRESETS, assert_equal, assert_same_bytes, every_bfloat16, varied
 
 KEY = mx.random.key(-12345)
@@ -195,7 +194,7 @@ def test_more_groups_and_slots_than_one_program_takes(device):
 @pytest.mark.parametrize("ends", [[30, 10, 35], [-7, 2**40 + 3, 5], [-(2**62), -1, -1]], ids=str)
 def test_bad_group_sizes_are_clamped(device, ends):
     x, ends, cuda = varied(40, 20), torch.tensor(ends), selection.load("cuda")
-    jobs = [(encoding_of(mx.Quantizer(mx.nvfp4), axis), Given()) for axis in (-1, -2)]
+    jobs = [Request(mx.Quantizer(mx.nvfp4), axis) for axis in (-1, -2)]
     clamped = mx.Groups.from_ends(ends.clamp(0, 40).cummax(0).values)
     with mx.backend("reference"):
         wanted = mx.quantize_many(x, both_axes(mx.nvfp4), groups=clamped)

@@ -112,7 +112,7 @@ def test_files_of_other_programs(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": "2"}, "version 2.*Upgrade"),
+        ({"version": "3"}, "version 3.*Upgrade"),
         ({"tree": "{"}, "not JSON"),
         ({"tree": "[" * 100 + "]" * 100}, "64 levels"),
         ({"tree": "[" * 100_000 + "]" * 100_000}, "64 levels"),

@@ -46,12 +46,19 @@ def test_version_1_is_still_what_is_written(tmp_path):
     mx.save(tmp_path / "file", everything())
     old, new = (safetensors.safe_open(path, "pt").metadata() for path in (VERSION_1, tmp_path / "file"))
     assert json.loads(old["mxarray.tree"]) == json.loads(new["mxarray.tree"])
-    assert all(f'"type":"{name}"' in old["mxarray.tree"] for name in values.SCHEMAS)
+    assert all(
+        f'"type":"{name}"' in old["mxarray.tree"]
+        for name, schema in values.SCHEMAS.items()
+        if schema.since == 1
+    )
 
 
 def test_every_record_is_stored_with_all_its_fields():
-    for cls in record._CLASSES.values():
-        assert values.SCHEMAS[values.NAMES[cls]].fields.split() == list(cls.__match_args__)
+    for cls, name in values.NAMES.items():
+        if issubclass(cls, record.Record):
+            schema = values.SCHEMAS[name]
+            stored = f"{schema.fields} {schema.added}".replace("width", "bits").split()
+            assert stored == list(cls.__match_args__)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=repr)

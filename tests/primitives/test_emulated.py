@@ -13,11 +13,9 @@ import torch
 
 import mxarray as mx
 from mxarray.core import noise
-from mxarray.formats.request import Given
+from mxarray.formats.request import Request
 from mxarray.primitives.backends import selection
-from mxarray.primitives.backends.emulated import codes
 from mxarray.primitives.backends.reference import codes as table
-from mxarray.transforms.rules.quantize import encoding_of
 from tests.helpers import (
     ML_DTYPES,
     assert_equal,
@@ -63,8 +61,8 @@ def test_arithmetic_rounds_as_the_table_does(element):
     draws = torch.randint(2**noise.BITS, x.shape, dtype=torch.int32)
     for rounding in ("nearest", "away", "floor", "stochastic"):
         noisy = draws if rounding == "stochastic" else None
-        found = codes.encode(x.to(DEVICE), element, rounding, None if noisy is None else noisy.to(DEVICE))
-        assert_equal(found.cpu(), table.encode(x, element, rounding, noisy))
+        found = element.encode(x.to(DEVICE), rounding, None if noisy is None else noisy.to(DEVICE))
+        assert_equal(found.cpu(), table.encode(element, x, rounding, noisy))
 
 
 @pytest.mark.parametrize("quantizer", QUANTIZERS, ids=lambda quantizer: str(quantizer.format))
@@ -154,8 +152,8 @@ def test_the_backend_needs_shapes_alone(quantizer, axis):
     """Meta tensors have no values, so any read on the host raises."""
     backend, x = selection.load("emulated"), torch.empty(70, 70, device="meta")
     groups = mx.Groups.from_counts(torch.empty(3, dtype=torch.int64, device="meta"))
-    given = Given(key=torch.empty(2, dtype=torch.int64, device="meta") if quantizer.needs_key else None)
-    (q,) = backend.quantize(x, groups, [(encoding_of(quantizer, axis), given)])
+    key = torch.empty(2, dtype=torch.int64, device="meta") if quantizer.needs_key else None
+    (q,) = backend.quantize(x, groups, [Request(quantizer, axis, key)])
     a, b = (q, x.expand(3, 70, 70)) if axis == -1 else (q.mT, q)
     assert backend.grouped_matmul(a, b, groups, torch.bfloat16).shape == (*[3] * (axis == -2), 70, 70)
 

@@ -228,7 +228,6 @@ X = torch.ones(4, 8)
         (lambda: mx.quantize(X, mx.mxfp8, target_max=15), "a rule that aims at it"),
         (lambda: mx.quantize(X, TENSOR, target_max=0), "from 1 to 254"),
         (lambda: mx.quantize(X, mx.per_tensor(mx.e4m3), symmetric=False), "needs integers"),
-        (lambda: mx.quantize(X, mx.mxfp8, scale=1.0), "float32 scales"),
         (lambda: mx.quantize(X, TENSOR, scale=-1.0), "not negative"),
         (lambda: mx.quantize(X, TOKENS, scale=torch.ones(8)), r"broadcast to \(4, 1\)"),
         (lambda: mx.quantize(X, TENSOR, scale=1.0, target_max=7), "no use for"),

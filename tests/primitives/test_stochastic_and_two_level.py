@@ -242,7 +242,7 @@ def test_the_prescale_stops_clipping_and_is_corrected():
         (lambda x: mx.clipped(x[1:], mx.quantize(x, mx.mxfp4)), "source of q"),
         (
             lambda x: mx.QuantizedTensor.from_parts(x[:, :8].byte(), x[:, :1].byte(), mx.nvfp4),
-            "global_scale is needed",
+            "needs a global_scale",
         ),
     ],
 )

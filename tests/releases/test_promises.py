@@ -24,7 +24,9 @@ def close(found, wanted):
 def test_every_released_name_takes_the_same_calls(release):
     now = write.signatures()
     for name, old in json.loads((release / "signatures.json").read_text()).items():
-        functools.reduce(getattr, name.split(".")[1:], mx)
+        *path, last = name.split(".")[1:]
+        owner = functools.reduce(getattr, path, mx)
+        assert hasattr(owner, last) or last in owner.__match_args__, name
         new = {parameter[0]: (place, *parameter[1:]) for place, parameter in enumerate(now.get(name, old))}
         for place, (parameter, kind, default) in enumerate(old):
             assert new[parameter][1] == kind and (kind == "KEYWORD_ONLY" or new[parameter][0] == place), name

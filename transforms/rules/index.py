@@ -8,7 +8,7 @@ from mxarray.core import packing
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
 from mxarray.core.layouts import ND
-from mxarray.core.tensor import QuantizedTensor, evolve, geometry, map_parts, stored
+from mxarray.core.tensor import QuantizedTensor, evolve, geometry, gridded_parts, map_parts, stored
 from mxarray.core.validation import check_quantized
 from mxarray.primitives import layouts
 from mxarray.transforms.autograd import is_wanted
@@ -68,7 +68,7 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
     is_plain = q.layout == ND and q.scale_layout == "plain"
     if not is_plain and (axis >= -2 or q._device_tiles):
         return layouts.laid_out_like(_index_axis(layouts.plain(q), position, item), q)
-    if axis >= -2 and q.global_scale is not None:
+    if axis >= -2 and q.global_scale is not None and "global_scale" not in gridded_parts(q):
         outer = _pick(q.global_scale, q.ndim - 2, item) if q._vectors else q.global_scale
         inner = _index_axis(evolve(q, global_scale=None), position, item)
         return evolve(inner, global_scale=outer, _vectors=q._vectors or drops)
@@ -89,8 +89,7 @@ def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor
     return evolve(
         q,
         data=packing.pack(codes, bits),
-        scales=_pick(q.scales, position, item),
-        zero_point=None if q.zero_point is None else _pick(q.zero_point, position, item),
+        **{name: _pick(part, position, item) for name, part in gridded_parts(q).items()},
         axis=new_axis,
         transposed=False,
         _padding=(0, packing.padding(codes.shape[-1], bits)),

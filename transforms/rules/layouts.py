@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from mxarray.core import scale_layouts
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.errors import as_int, check_choice, describe
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND, Layout
@@ -10,7 +11,6 @@ from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.core.validation import check_quantized, check_scale_layout
 from mxarray.primitives import layouts
 from mxarray.primitives import reblock as reblock_primitive
-from mxarray.primitives.axes import zero_past_groups
 from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.custom_vjp import custom_vjp
@@ -56,6 +56,14 @@ def reblock(q: QuantizedTensor, block: int, groups: Groups | None = None) -> Qua
         raise ValueError(
             f"reblock: block must divide the present one, {q.format.block!r}, got {block}. For any other, "
             "quantize the source again."
+        )
+    is_nested = q.format.outer in (None, "tensor") or (
+        q.format.run and (groups is None or stored(q).axis == -1)
+    )
+    if not (is_nested and q.format.scaling == q.format.scaling._scale_type):
+        raise ValueError(
+            f"reblock: needs one scale for each block, and a global scale that the new blocks fit, got "
+            f"{q.format}. Quantize the source again."
         )
     if groups is None:
         return _keeping_link(lambda q: reblock_primitive.refine(q, block), q)

@@ -5,29 +5,21 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray import formats
 from mxarray.core import packing, scale_layouts
 from mxarray.core.errors import as_int, check_choice, check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, map_parts
 from mxarray.core.torch_internals import is_concrete
-from mxarray.core.validation import check_axis, check_quantized, check_scale_layout
-from mxarray.formats import Format
+from mxarray.core.validation import check_optional_parts, check_quantized, check_scale_layout
+from mxarray.formats import Format, int8
+from mxarray.formats.minifloat import TORCH_DTYPES
 from mxarray.primitives import given, layouts
 from mxarray.primitives.groups import groups_for
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
 _NAME = "QuantizedTensor.from_parts"
-_TORCH_DTYPES: dict[formats.Element, torch.dtype] = {
-    formats.e4m3: torch.float8_e4m3fn,
-    formats.e5m2: torch.float8_e5m2,
-    formats.Minifloat(4, 3, 8, "fnuz"): torch.float8_e4m3fnuz,
-    formats.Minifloat(5, 2, 16, "fnuz"): torch.float8_e5m2fnuz,
-    formats.e2m1: torch.float4_e2m1fn_x2,
-    formats.int8: torch.int8,
-}
 
 
 class _ShapeAndDtype(NamedTuple):
@@ -62,25 +54,17 @@ def from_parts(
         raise TypeError(f"{_NAME}: format must be one such as mx.mxfp8, got {describe(format)}.")
     check_dtype(_NAME, "dtype", dtype)
     check_choice(_NAME, "scale_layout", scale_layout, scale_layouts.NAMES)
-    data = _as_bytes("data", data, _TORCH_DTYPES.get(format.element))
-    if format.scale is torch.float32:
+    data = _as_bytes("data", data, torch.int8 if format.element == int8 else TORCH_DTYPES.get(format.element))
+    if format.scale_dtype.is_floating_point:
         check_float_tensor(_NAME, "scales", scales)
-        scales = scales.detach().float()
-    else:
-        scales = _as_bytes("scales", scales, torch.float8_e8m0fnu if format.is_mx else torch.float8_e4m3fn)
+        scales = scales.detach().float() if format.scale_dtype == torch.float32 else scales.detach()
+    elif format.scale_dtype == torch.uint8:
+        scales = _as_bytes("scales", scales, format.scaling._scale_type.torch_dtype)
     if zero_point is not None:
-        if not isinstance(format.element, formats.Integer) or format.is_mx:
-            raise ValueError(f"{_NAME}: zero_point needs integers under float32 scales, got {format}.")
-        zero_point = given.as_zero_point(_NAME, "zero_point", zero_point, format.element)
-    axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
-    if (global_scale is None and format.is_two_level) or (
-        global_scale is not None and format.scale is torch.float32
-    ):
-        raise ValueError(
-            f"{_NAME}: global_scale is needed for E4M3 scales and of no use for float32 ones, got "
-            f"{describe(global_scale)} for {format}."
+        zero_point = given.as_zero_point(
+            _NAME, "zero_point", zero_point, format.element if format.takes_zero_point else int8
         )
-    check_axis(_NAME, format, axis, global_scale is not None)
+    axis, bits = negative_axis(_NAME, axis, data.ndim), format.element.storage_bits
     columns = data.shape[-1] * 8 // bits
     if shape is not None:
         shape = tuple(as_int(_NAME, "each length in shape", length) for length in shape)
@@ -96,16 +80,12 @@ def from_parts(
             check_ends(_NAME, groups.ends.tolist(), data.shape[-2])
     source = _ShapeAndDtype(torch.Size((*data.shape[:-1], columns)), dtype)
     if global_scale is not None:
-        outer = Geometry(source.shape, format, axis, groups, data.ndim == 1).global_shape
-        global_scale = torch.as_tensor(global_scale, dtype=torch.float32)
-        global_scale = given.fitted(
-            _NAME,
-            "global_scale",
-            global_scale.squeeze() if global_scale.numel() == 1 else global_scale,
-            outer,
-            data.device,
-        ).contiguous()
+        if not isinstance(global_scale, torch.Tensor):  # a tensor may come from a quantization that met NaN
+            global_scale = given.as_scale(_NAME, "global_scale", global_scale)
+        cover = Geometry(source.shape, format, axis, groups, data.ndim == 1)
+        global_scale = given.global_scale(_NAME, global_scale, cover, data.device).contiguous()
     q = assemble(data, scales, format, axis, source, groups, scale_layout, zero_point, global_scale)
+    check_optional_parts(_NAME, q)
     check_scale_layout(_NAME, q, scale_layout)
     check_quantized(_NAME, q)
     return q

@@ -48,7 +48,7 @@ def _requantization(
         operation, "out_zero_point", 0 if zero_point is None else zero_point, int8
     )
     if scale is not None:
-        scale = given.as_scale(operation, "out_scale", scale)
+        scale = given.as_scale(operation, "out_scale", scale, positive=True)
         given.fitted(operation, "out_scale", scale, shape, b.device)
         scales = b.scales / scale.detach().to(b.device)
         if scales.shape != b.scales.shape:  # one scale becomes one for each column

@@ -1,131 +1,62 @@
 """Quantizing and decoding. Their gradients are straight-through, in full precision."""
 
+import abc
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
-import attrs
 import torch
 
-from mxarray.core.errors import (
-    check_dtype,
-    check_float_tensor,
-    describe,
-    negative_axis,
-)
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.errors import check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
-from mxarray.core.record import Record, record
+from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
 from mxarray.core.torch_internals import is_plain_memory, is_tracked
 from mxarray.core.validation import check_axis, check_quantized
-from mxarray.formats import Format
-from mxarray.formats import quantizer as options
-from mxarray.formats.quantizer import ScaleRule
-from mxarray.formats.request import GIVEN, Encoding, Given, Job
+from mxarray.formats import Format, Quantizer, Request
+from mxarray.formats.hadamard import check_rotation
+from mxarray.formats.quantizer import ScaleRule, as_quantizer, check_options
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import given
 from mxarray.primitives import quantize as quantize_primitive
-from mxarray.primitives.axes import smoothed, zero_past_groups
+from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import selection
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.rules.rotate import Hadamard, signs_of
 from mxarray.transforms.tracing import traceable
 
 _SMALL, _MOST_SHORTCUTS = 1 << 16, 512
-_SHORTCUTS: dict[Any, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
+_SHORTCUTS: dict[Hashable, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
 
 
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
-class Quantizer(Record):
-    """How to quantize: a format, a rule for its scales and a rounding for its elements.
-
-    - `scale_rule` for E8M0 scales is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or
-      `"even"`. For others it is `"amax"`: the block's largest magnitude over `target_max`. NVFP4 also has
-      `"four_over_six"`, which tries 1.5 times that scale and keeps the smaller squared error, and
-      `"four_over_six_abs"`. A function gets float32 blocks `[*scales.shape, block]`, zero-padded, and
-      returns the wanted scales; E8M0 rounds them down, and E4M3 to nearest.
-    - `rounding` is `"nearest"` (the element's own tie rule), `"away"` (ties away from zero), `"floor"`, or
-      `"stochastic"`, which needs a key.
-    - `target_max` is what that magnitude is scaled to, by default the element's largest value.
-    - `symmetric=False` spreads each block's range, zero included, over all integer codes, with a zero point.
-    - `scale_max` is the E4M3 scale of NVFP4's largest block: by default 448, or 256 for four-over-six.
-    - `prescale` multiplies MX values once their scale is chosen. The result's `global_scale` undoes it.
-    """
-
-    format: Format
-    scale_rule: str | ScaleRule
-    rounding: str
-    target_max: float | None
-    symmetric: bool
-    scale_max: float | None
-    prescale: float
-
-    def __init__(
-        self,
-        format: Format,
-        scale_rule: str | ScaleRule | None = None,
-        rounding: str = "nearest",
-        *,
-        target_max: float | None = None,
-        symmetric: bool = True,
-        scale_max: float | None = None,
-        prescale: float = 1.0,
-    ) -> None:
-        self._fill(*options.checked(format, scale_rule, rounding, target_max, symmetric, scale_max, prescale))
+class Skipped(Record):
+    """Stands for a request whose result nobody wants, and then for that result."""
 
     @property
-    def needs_key(self) -> bool:
-        return self.rounding == "stochastic"
-
-    def __call__(
-        self,
-        x: torch.Tensor,
-        axis: int = -1,
-        groups: Groups | None = None,
-        key: torch.Tensor | None = None,
-    ) -> QuantizedTensor:
-        eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
-        if eager_and_plain and (run := _shortcut(x, axis, self, self.scale_rule, self.rounding)):
-            return run(x)
-        result: QuantizedTensor = quantize_many(x, [(self, axis, key)], groups=groups)[0]
-        return result
+    def mT(self) -> "Skipped":
+        return self
 
 
-QuantizerLike: TypeAlias = Format | Quantizer | Callable[..., Operand] | None
-"""A format, a quantizer, any function that is called like one, or None for unquantized."""
+class Prequantized(abc.ABC):
+    """What `quantize_many` takes in place of a tensor that was quantized beforehand."""
+
+    @abc.abstractmethod
+    def copy_for(self, request: Request) -> Operand: ...
 
 
-def as_quantizer(operation: str, value: QuantizerLike) -> Callable[..., Operand] | None:
-    if isinstance(value, Format):
-        return Quantizer(value)
-    if value is not None and not callable(value):
-        raise TypeError(
-            f"{operation}: needs a Format, a Quantizer, a function (x, axis=, groups=, key=) or None, "
-            f"got {describe(value)}."
-        )
-    return value
-
-
-class _Request(NamedTuple):
-    quantizer: Callable[..., Operand] | None
-    axis: int
-    key: torch.Tensor | None = None
-    rotation: Hadamard | None = None
-    rotation_key: torch.Tensor | None = None
-
-
-def _request(request: Any, ndim: int) -> _Request:
+def _request(request: Request | Sequence[Any], ndim: int) -> Request:
+    if isinstance(request, Request):
+        return request
     if not isinstance(request, (tuple, list)) or not 2 <= len(request) <= 5:
         raise TypeError(
             "quantize_many: each request must be (quantizer, axis) or (quantizer, axis, key), such as "
             f"(mx.mxfp8, -1), then optionally a rotation and its key, got {describe(request)}."
         )
-    parsed = _Request(
+    parsed = Request(
         as_quantizer("quantize_many", request[0]), negative_axis("quantize", request[1], ndim), *request[2:]
     )
     if parsed.key is not None:
@@ -134,35 +65,25 @@ def _request(request: Any, ndim: int) -> _Request:
     return parsed
 
 
-def check_rotation(operation: str, rotation: object) -> None:
-    if rotation is not None and not isinstance(rotation, Hadamard):
-        raise TypeError(f"{operation}: rotation must be an mx.Hadamard or None, got {describe(rotation)}.")
-
-
-def encoding_of(q: Quantizer, axis: int) -> Encoding:
-    rule = q.scale_rule if isinstance(q.scale_rule, str) else GIVEN
-    encoding = Encoding(q.format, axis, rule, q.rounding, q.target_max, q.symmetric, q.scale_max, q.prescale)
-    check_axis("quantize", q.format, axis, encoding.has_global_scale)
-    return encoding
-
-
-def _job(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: _Request) -> Job:
-    encoding, rotation = encoding_of(quantizer, request.axis), request.rotation
-    key = required_key(
-        "quantize", request.key, "stochastic rounding" if quantizer.needs_key else None, x.device
-    )
-    if rotation is not None:
-        return encoding._replace(rotation=rotation.size), Given(
-            key=key, signs=signs_of(rotation, request.rotation_key, x.device)
+def _for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: Request) -> Request:
+    """With only the keys that it uses, and with the scales that a user's function wants."""
+    use = "stochastic rounding" if quantizer.needs_key else None
+    signs = "signs='keyed'" if request.rotation is not None and request.rotation.needs_key else None
+    if use or signs or request.key is not None or request.rotation_key is not None:
+        request = request.replace(
+            key=required_key("quantize", request.key, use, x.device),
+            rotation_key=required_key("Hadamard", request.rotation_key, signs, x.device),
         )
-    if isinstance(quantizer.scale_rule, str):
-        return encoding, Given(key=key)
-    geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
-    return encoding, Given(given.from_rule(quantizer.scale_rule, x, geometry), key=key)
+    if callable(quantizer.scale_rule):
+        geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
+        scale = given.from_rule(quantizer.scale_rule, x, geometry)
+        request = request.replace(quantizer=quantizer.replace(scale_rule=None), scale=scale)
+    check_axis("quantize", quantizer.format, request.axis, request.encoding.has_global_scale)
+    return request
 
 
 def _shortcut(
-    x: Any, axis: int, what: Format | Quantizer, rule: Any, rounding: str
+    x: torch.Tensor, axis: int, what: Format | Quantizer, rule: str | ScaleRule | None, rounding: str
 ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
     """A plan that is kept for a small, plain, untracked tensor."""
     if not (type(axis) is int and type(rounding) is str and (rule is None or type(rule) is str)):
@@ -174,21 +95,34 @@ def _shortcut(
         return _SHORTCUTS[case]
     check_float_tensor("quantize", "x", x)
     quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
-    encoding = encoding_of(quantizer, negative_axis("quantize", axis, x.ndim))
+    encoding = Request(quantizer, negative_axis("quantize", axis, x.ndim)).encoding
+    check_axis("quantize", encoding.format, encoding.axis, encoding.has_global_scale)
     if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
         _SHORTCUTS.clear()
     plan = _SHORTCUTS[case] = None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
     return plan
 
 
-def _run(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> list[QuantizedTensor]:
-    return (_quantize if is_wanted(x) else quantize_primitive.quantize)(x, groups, jobs) if jobs else []
+def _run(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[QuantizedTensor]:
+    return (
+        (_quantize if is_wanted(x) else quantize_primitive.quantize)(x, groups, requests) if requests else []
+    )
+
+
+def call_quantizer(
+    quantizer: Quantizer, x: torch.Tensor, axis: int, groups: Groups | None, key: torch.Tensor | None
+) -> QuantizedTensor:
+    eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
+    if eager_and_plain and (run := _shortcut(x, axis, quantizer, quantizer.scale_rule, quantizer.rounding)):
+        return run(x)
+    result: QuantizedTensor = quantize_many(x, [(quantizer, axis, key)], groups=groups)[0]
+    return result
 
 
 @traceable
 def quantize(
     x: torch.Tensor,
-    format: Format,
+    format: Format | Quantizer,
     axis: int = -1,
     *,
     groups: Groups | None = None,
@@ -201,81 +135,118 @@ def quantize(
     prescale: float = 1.0,
     scale: torch.Tensor | float | None = None,
     zero_point: torch.Tensor | int | None = None,
+    global_scale: torch.Tensor | float | None = None,
     smooth: torch.Tensor | None = None,
 ) -> QuantizedTensor:
-    """Quantize `x` in blocks along `axis`. `Quantizer` explains the options that it shares.
+    """Quantize `x` in blocks along `axis`, to a format or with a `Quantizer`, which explains their options.
 
     - `groups` splits the rows, axis -2. Blocks restart at each group, and rows past the last become zero.
-    - `scale`, with an optional `zero_point`, is used in place of float32 scales measured from `x`.
+    - `scale`, with an optional `zero_point`, is rounded to the scale type and used in place of measured
+      scales.
+    - `global_scale` is used in place of a measured one. With it, `scale` is relative to it, as the stored
+      scales are. Without it, `scale` is what a code is multiplied by in all.
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
     is_usual = groups is None and key is None and target_max is None and symmetric is None and prescale == 1
     is_usual = is_usual and scale_max is None and scale is None and zero_point is None and smooth is None
-    if is_usual and type(format) is Format and (run := _shortcut(x, axis, format, scale_rule, rounding)):
+    if (
+        is_usual
+        and global_scale is None
+        and type(format) is Format
+        and (run := _shortcut(x, axis, format, scale_rule, rounding))
+    ):
         return run(x)
     check_float_tensor("quantize", "x", x)
     if scale is None and zero_point is not None:
         raise ValueError("quantize: zero_point needs a scale. To measure both, use symmetric=False.")
     if scale is not None and (scale_rule, target_max, symmetric) != (None, None, None):
         raise ValueError("quantize: a given scale leaves no use for scale_rule, target_max or symmetric.")
-    symmetric = zero_point is None if symmetric is None else symmetric
-    quantizer = Quantizer(
-        format,
-        scale_rule,
-        rounding,
-        target_max=target_max,
-        symmetric=symmetric,
-        scale_max=scale_max,
-        prescale=prescale,
-    )
+    if isinstance(format, Quantizer):
+        if (scale_rule, rounding, target_max, symmetric, scale_max, prescale) != (
+            None,
+            "nearest",
+            None,
+            None,
+            None,
+            1,
+        ):
+            raise ValueError(
+                "quantize: a Quantizer has its own options, so give none beside it. Use its .replace()."
+            )
+        quantizer = (
+            format
+            if scale is None
+            else format.replace(scale_rule=None, target_max=None, symmetric=zero_point is None)
+        )
+    else:
+        symmetric = zero_point is None if symmetric is None else symmetric
+        quantizer = Quantizer(
+            format,
+            scale_rule,
+            rounding,
+            target_max=target_max,
+            symmetric=symmetric,
+            scale_max=scale_max,
+            prescale=prescale,
+        )
     request, groups = _request((quantizer, axis, key), x.ndim), groups_of_rows("quantize", x, groups)
     source, smooth = x, None if smooth is None else given.smoothing(x, groups, smooth)
-    fusible = format.scale is torch.float32 and not callable(scale_rule)
+    fusible = quantizer.format.scaling._is_plain_factor and not callable(quantizer.scale_rule)
     if smooth is not None and (is_wanted(x) or is_wanted(smooth) or not fusible):
         source, smooth = smoothed(x, groups, smooth), None
-    encoding, supplied = _job(source, groups, quantizer, request)
-    if scale is not None:
-        scales, zero_points = given.static(
-            x, format, Geometry(x.shape, format, request.axis, groups, x.ndim == 1), scale, zero_point
-        )
-        encoding, supplied = (
-            encoding._replace(scale_rule=GIVEN),
-            supplied._replace(scale=scales, zero_point=zero_points),
-        )
-    (q,) = _run(source, groups, [(encoding, supplied._replace(smooth=smooth))])
+    geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
+    parts = given.static(x, quantizer.format, geometry, scale, zero_point, global_scale)
+    request = _for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))
+    if global_scale is not None:
+        check_options("quantize", request.encoding)
+    (q,) = _run(source, groups, [request])
     return q if source is x else evolve(q, dtype=x.dtype)
 
 
 @traceable
 def quantize_many(
-    x: torch.Tensor, requests: Iterable[tuple[Any, ...]], *, groups: Groups | None = None
+    x: torch.Tensor | Prequantized,
+    requests: Iterable[Request | Skipped | tuple[Any, ...]],
+    *,
+    groups: Groups | None = None,
 ) -> tuple[Any, ...]:
     """Several quantizations of `x`, which a backend may fuse into one pass.
 
-    Each request is `(quantizer, axis, key=None, rotation=None, rotation_key=None)`, as a tuple of two to
-    five. The quantizer is a `Format`, a `Quantizer`, a function that is called like one, or None for no
-    quantization. A `Hadamard` rotation along the axis comes first.
+    Each request is an operand of an `mx.Plan`, or `(quantizer, axis, key=None, rotation=None,
+    rotation_key=None)` as a tuple of two to five. The quantizer is a `Format`, a `Quantizer`, a function that
+    is called like one, or None for no quantization. A `Hadamard` rotation along the axis comes first. For a
+    plan's requests, a `PreparedWeight` answers with the copies that it holds.
     """
+    requests = list(requests)
+    if isinstance(x, Prequantized) and all(isinstance(request, (Request, Skipped)) for request in requests):
+        return tuple([x.copy_for(r) if isinstance(r, Request) else r for r in requests])
     check_float_tensor("quantize", "x", x)
-    parsed, groups = (
-        [_request(request, x.ndim) for request in requests],
-        groups_of_rows("quantize", x, groups),
-    )
-    jobs = {
-        number: _job(x, groups, quantizer, request)
-        for number, request in enumerate(parsed)
+    assert isinstance(x, torch.Tensor)
+    wanted = [_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
+    groups = groups_of_rows("quantize", x, groups)
+    if groups is None and wanted and all(request.transposed for request in wanted):
+        results = iter([q.mT for q in _quantize_each(x.mT, None, [request.mT for request in wanted])])
+    else:
+        results = iter(_quantize_each(x, groups, wanted))
+    return tuple([request if isinstance(request, Skipped) else next(results) for request in requests])
+
+
+def _quantize_each(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[Operand]:
+    built_in = {
+        number: _for_backend(x, groups, quantizer, request)
+        for number, request in enumerate(requests)
         if isinstance(quantizer := request.quantizer, Quantizer)
         and (request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule)))
     }
-    fused = iter(_run(x, groups, list(jobs.values())))
-    return tuple(
-        next(fused) if number in jobs else _call_function(x, request, groups)
-        for number, request in enumerate(parsed)
-    )
+    fused = iter(_run(x, groups, list(built_in.values())))
+    return [
+        next(fused) if n in built_in else _call_function(x, request, groups)
+        for n, request in enumerate(requests)
+    ]
 
 
-def _call_function(x: torch.Tensor, request: _Request, groups: Groups | None) -> Operand:
+def _call_function(x: torch.Tensor, request: Request, groups: Groups | None) -> Operand:
     if request.rotation is not None:
         x = request.rotation(x, request.axis, groups, request.rotation_key)
     if request.quantizer is None:
@@ -289,11 +260,15 @@ def _call_function(x: torch.Tensor, request: _Request, groups: Groups | None) ->
     return result
 
 
-def _quantize_fwd(x: torch.Tensor, groups: Groups | None, jobs: list[Job]) -> tuple[Any, Any]:
-    return quantize_primitive.quantize(x, groups, jobs), None
+def _quantize_fwd(
+    x: torch.Tensor, groups: Groups | None, requests: list[Request]
+) -> tuple[list[QuantizedTensor], None]:
+    return quantize_primitive.quantize(x, groups, requests), None
 
 
-def _quantize_bwd(groups: Groups | None, _: Any, __: None, cotangents: list[torch.Tensor]) -> tuple[Any]:
+def _quantize_bwd(
+    groups: Groups | None, _: object, __: None, cotangents: list[torch.Tensor]
+) -> tuple[torch.Tensor]:
     return (zero_past_groups(sum(cotangents[1:], cotangents[0]), groups),)
 
 

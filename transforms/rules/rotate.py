@@ -1,102 +1,28 @@
 """The blockwise Hadamard transform. It is orthogonal, so its gradient is its inverse."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import attrs
 import torch
 
-from mxarray.core import noise
-from mxarray.core.derived import constant
-from mxarray.core.errors import as_int, check_float_tensor, describe, negative_axis
+from mxarray.core.errors import check_float_tensor, negative_axis
 from mxarray.core.groups import Groups
-from mxarray.core.keys import required_key
-from mxarray.core.record import Record, record
-from mxarray.core.torch_internals import is_concrete
+from mxarray.formats import Hadamard
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.rotate import rotate
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
-_SIZES = (16, 32, 64, 128, 256)
-
-
-@record
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
-class Hadamard(Record):
-    """Multiplies each run of `size` values along an axis by signs, then by an orthonormal Hadamard matrix.
-
-    `signs` is None, `size` values of 1 or -1, or `"keyed"` to draw them from the call's key. Runs restart at
-    each group. A short last run is split into powers of two, so the transform cancels in any product.
-    Sums are in float32, and the result has the input's dtype.
-    """
-
-    size: int
-    signs: tuple[int, ...] | str | None
-
-    def __init__(self, size: int, signs: Sequence[int] | str | None = None) -> None:
-        size = as_int("Hadamard", "size", size)
-        if size not in _SIZES:
-            raise ValueError(f"Hadamard: size must be one of {_SIZES}, got {size}.")
-        fixed = signs.tolist() if isinstance(signs, torch.Tensor) else signs
-        if isinstance(fixed, (tuple, list)) and len(fixed) == size and all(sign in (1, -1) for sign in fixed):
-            signs = tuple([int(sign) for sign in fixed])
-        elif fixed is not None and fixed != "keyed":
-            raise ValueError(
-                f"Hadamard: signs must be None, 'keyed' or {size} values of 1 or -1, got {describe(signs)}."
-            )
-        self._fill(size, signs)
-
-    @property
-    def needs_key(self) -> bool:
-        return self.signs == "keyed"
-
-    def __call__(
-        self, x: torch.Tensor, axis: int = -1, groups: Groups | None = None, key: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Rotate `x`. Rows past the last group become zero."""
-        return _apply(self, x, axis, groups, key, False)
-
-    def inverse(
-        self, x: torch.Tensor, axis: int = -1, groups: Groups | None = None, key: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Undo the rotation that has the same axis, groups and key."""
-        return _apply(self, x, axis, groups, key, True)
-
-
-def signs_of(rotation: Hadamard, key: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    key = required_key("Hadamard", key, "signs='keyed'" if rotation.needs_key else None, device)
-    if key is not None:
-        place = torch.arange(rotation.size, device=device)
-        return 1 - 2 * (noise.draw(key, place.new_full((1,), -1), place) >= 1 << noise.BITS - 1).float()
-    if rotation.signs is None:
-        return torch.ones(rotation.size, dtype=torch.float32, device=device)
-    if device.type == "npu" and is_concrete():  # an upload would make the host wait
-        return constant(_as_tensor, device, rotation.signs)
-    if device.type in ("cpu", "npu"):
-        return torch.tensor(rotation.signs, dtype=torch.float32, device=device)
-    return _spelled_out(rotation.signs, device)
-
-
-def _as_tensor(signs: Sequence[int]) -> torch.Tensor:
-    return torch.tensor(signs, dtype=torch.float32)
-
-
-def _spelled_out(signs: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """Fixed signs from the arguments of kernels, since a CUDA graph cannot capture a copy from the host."""
-    place = torch.arange(_SIZES[0], device=device)
-    runs = [signs[first : first + _SIZES[0]] for first in range(0, len(signs), _SIZES[0])]
-    words = [sum(1 << bit for bit, sign in enumerate(run) if sign < 0) for run in runs]
-    return 1 - 2 * (torch.cat([torch.full_like(place, word) >> place for word in words]) & 1).float()
-
 
 @traceable
-def _apply(
-    rotation: Hadamard, x: torch.Tensor, axis: int, groups: Groups | None, key: Any, inverse: bool
+def apply_rotation(
+    rotation: Hadamard,
+    x: torch.Tensor,
+    axis: int,
+    groups: Groups | None,
+    key: torch.Tensor | None,
+    inverse: bool,
 ) -> torch.Tensor:
     check_float_tensor("Hadamard", "x", x)
     axis, groups = negative_axis("Hadamard", axis, x.ndim), groups_of_rows("Hadamard", x, groups)
-    return _rotate(x, groups, signs_of(rotation, key, x.device), axis, inverse)
+    return _rotate(x, groups, rotation.sign_vector(key, x.device), axis, inverse)
 
 
 _rotate = custom_vjp(rotate, nondiff_argnums=(1, 2, 3, 4))

@@ -22,7 +22,7 @@ def truncate_scales(a: QuantizedTensor, b: QuantizedTensor | None = None) -> Any
     """
     for q in (a,) if b is None else (a, b):
         check_quantized(_NAME, q)
-        if q.format.scale is not torch.float32:
+        if not q.format.scaling._is_plain_factor:
             raise TypeError(f"{_NAME}: needs float32 scales, got {q.format}. No other kind is cut.")
     if b is None:
         return evolve(a, scales=truncated(a.scales))

@@ -58,7 +58,11 @@ def _expect_product(
     a, b, groups = product
     x, y, offset = _decoded(a), _decoded(b), torch.zeros(()) if bias is None else bias.double()
     wanted, size = _exact(x, y, groups) + offset, _exact(x.abs(), y.abs(), groups) + offset.abs()
-    roundings = 1 + any(isinstance(q, mx.QuantizedTensor) and not q.format.is_mx for q in (a, b))
+    roundings = 1 + any(
+        isinstance(q, mx.QuantizedTensor)
+        and (q.format.scaling._is_plain_factor or q.global_scale is not None)
+        for q in (a, b)
+    )
     info = torch.finfo(found.dtype)
     bound = (
         size * (x.shape[-1] ** 0.5 * 2.0**-22 + precision)
@@ -69,7 +73,7 @@ def _expect_product(
 
 def _with_cut_scales(a: Any, b: Any) -> tuple[Any, Any]:
     """The operands as the Ascend's static and A8W4 kernels see them."""
-    if not all(isinstance(q, mx.QuantizedTensor) and q.format.scale is torch.float32 for q in (a, b)):
+    if not all(isinstance(q, mx.QuantizedTensor) and q.format.scaling._is_plain_factor for q in (a, b)):
         return a, b
     return (
         mx.truncate_scales(a, b)
@@ -178,7 +182,7 @@ def _quantizing_on(device: torch.device, choice: Choice, recipe: mx.Recipe) -> m
             with choice:
                 return quantizer(x.to(device), axis, **options).to("cpu")
 
-        is_scaled = isinstance(quantizer, mx.Quantizer) and quantizer.format.scale is torch.float32
+        is_scaled = isinstance(quantizer, mx.Quantizer) and quantizer.format.scaling._is_plain_factor
         return quantize if is_scaled else quantizer
 
     dots = {name: getattr(recipe, name) for name in ("forward", "dgrad", "wgrad")}

@@ -56,7 +56,7 @@ def _quantize(
     quantizer: mx.Quantizer, dtype: torch.dtype, device: torch.device, choice: Choice, rotation: Any = None
 ) -> None:
     x, key, departs = _awkward(dtype), mx.random.key(1), False
-    if quantizer.format.block == "tensor" or quantizer.format.is_two_level:  # a NaN would hide all else
+    if quantizer.format.block == "tensor" or quantizer.format.outer:  # a NaN would hide all else
         x = x[:, :296].nan_to_num(1, 1, 1)
     elif quantizer.format.along is None:
         x = x[:209, :296]
@@ -70,7 +70,7 @@ def _quantize(
             try:
                 expect_same_bytes(*pair)
             except Mismatch:
-                if device.type != "npu" or quantizer.format.scale is not torch.float32:
+                if device.type != "npu" or not quantizer.format.scaling._is_plain_factor:
                     raise
                 _same_but_for_the_last_place(x, *pair)
                 departs = True

@@ -7,12 +7,19 @@ import torch
 
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
-from mxarray.formats.request import GIVEN, Encoding, Job
-from mxarray.primitives.backends.base import Backend
+from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.formats import e4m3, e8m0
+from mxarray.formats.request import GIVEN, Encoding, Request
+from mxarray.primitives.backends.base import PRODUCTS, Backend, Repertoire, is_ordinary
 from mxarray.primitives.backends.cpu import decode, products, quantize, rotate, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
+
+_REPERTOIRE = Repertoire(
+    ("quantize", "dequantize", "rotate", *PRODUCTS),
+    is_ordinary,
+    ((e8m0, None), (torch.float32, None), (e4m3, "tensor")),
+)
 
 
 class Cpu(Backend):
@@ -26,19 +33,23 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
-        blockings = [Geometry((), e.format, max(e.axis, -2), None) for e in params.get("encodings", ())]
-        blockings += [geometry(stored(q)) for q in operands if isinstance(q, QuantizedTensor)]
-        is_measured = all(encoding.scale_rule != GIVEN for encoding in params.get("encodings", ()))
-        for blocking in blockings:
-            span = blocking.spans.get(-1) or 0
+        encodings = params.get("encodings", ())
+        if reason := _REPERTOIRE.refusal("cpu", primitive, operands, encodings):
+            return reason
+        blocked = [(e.format, max(e.axis, -2), e.scale_rule != GIVEN) for e in encodings]
+        blocked += [(q.format, stored(q).axis, True) for q in operands if isinstance(q, QuantizedTensor)]
+        for format, axis, is_measured in blocked:
+            span = Geometry((), format, axis, None).spans.get(-1) or 0
             if span % 8:
                 return f"along the last axis the cpu kernels need a multiple of 8 as block, got {span}"
-            if span > PIECE and not (blocking.block.is_mx and blocking.block.run and is_measured):
+            if span > PIECE and not (format.is_mx and format.run and is_measured):
                 return f"along the last axis the cpu kernels need a block of at most {PIECE}, got {span}"
         return None
 
-    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-        return quantize.quantize(x, groups, jobs)
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> list[QuantizedTensor]:
+        return quantize.quantize(x, groups, requests)
 
     def shortcut(
         self, like: torch.Tensor, encoding: Encoding

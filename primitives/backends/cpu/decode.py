@@ -36,7 +36,7 @@ class Decoder:
         self._live = q.shape[-2] if q.groups is None else int(q.groups.ends[-1])
         self._global_scales = None if q.global_scale is None else materialized(q.global_scale)
         self._grid = Grid(geometry(q))
-        self._global_grid = self._grid if q.global_scale is None else Grid(geometry(q).whole)
+        self._global_grid = self._grid if q.global_scale is None else Grid(geometry(q).outer)
 
     def decode(self, out: torch.Tensor, matrix: int, top: int, left: int, watch: bool = False) -> bool:
         """Fill `out` from matrix number `matrix` on, starting at row `top` and at `left`, a multiple of 32.

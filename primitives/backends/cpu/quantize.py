@@ -1,8 +1,8 @@
-"""Plans the kernels of a quantization. All jobs share two passes over memory.
+"""Plans the kernels of a quantization. All requests share two passes over memory.
 
 The first rotates and finds maxima. The second encodes. For one-byte scales along one axis a fused kernel
 finds the block scales as it encodes, so an MX format needs no first pass. Other scales are few, and the
-reference computes them in between.
+format computes them in between.
 """
 
 from collections.abc import Sequence
@@ -10,11 +10,14 @@ from collections.abc import Sequence
 import torch
 
 from mxarray.core import noise, packing
-from mxarray.core.geometry import Geometry, from_grid
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.core.torch_internals import materialized
-from mxarray.formats.request import Job
+from mxarray.formats import MinifloatScale
+from mxarray.formats.mx import prescale_correction
+from mxarray.formats.request import Request
+from mxarray.formats.scale_type import extremes_for
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cpu import memory, passes, rotate
@@ -22,31 +25,32 @@ from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import encode
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
 from mxarray.primitives.backends.cpu.maxima import Maxima
-from mxarray.primitives.backends.emulated import scales, two_level
 
 
 class _Plan:
-    """One job. It holds every buffer whose address its steps use."""
+    """One request. It holds every buffer whose address its steps use."""
 
     _zero_point: torch.Tensor | None = None
 
-    def __init__(self, x: torch.Tensor, groups: Groups | None, ends: list[int] | None, job: Job) -> None:
-        (encoding, given), self._source, self._ends = job, x, ends
-        self._encoding, self._given = encoding, given
+    def __init__(
+        self, x: torch.Tensor, groups: Groups | None, ends: list[int] | None, request: Request
+    ) -> None:
+        encoding, self._source, self._ends = request.encoding, x, ends
+        self._encoding, self._request = encoding, request
         self._geometry = geometry = Geometry(x.shape, encoding.format, encoding.axis, groups)
-        self._x = materialized(smoothed(x, groups, given.smooth))
-        self._seeds = (0, 0) if given.key is None else noise.seeds(*given.key.tolist())
+        self._x = materialized(smoothed(x, groups, request.smooth))
+        self._seeds = (0, 0) if request.key is None else noise.seeds(*request.key.tolist())
         width = packing.packed_length(x.shape[-1], encoding.format.element.storage_bits)
         self._data = self._buffer((*x.shape[:-1], width), True)
         self._rotation = []
-        if given.signs is not None:
-            self._x, step = rotate.planned(self._x, given.signs, encoding.axis, False)
+        if (signs := request.signs(x.device)) is not None:
+            self._x, step = rotate.planned(self._x, signs, encoding.axis, False)
             self._rotation = [step]
         if not fused.takes(encoding):
-            self._maxima = {part: Maxima(self._x, geometry, part) for part in scales.extremes_for(encoding)}
+            self._maxima = {part: Maxima(self._x, geometry, part) for part in extremes_for(encoding)}
         else:
             self._maxima = (
-                {"size": Maxima(self._x, geometry.whole, "size")} if encoding.format.is_two_level else {}
+                {"size": Maxima(self._x, geometry.outer, "size")} if encoding.format.is_two_level else {}
             )
 
     def _buffer(self, shape: Sequence[int], by_row: bool) -> torch.Tensor:
@@ -72,13 +76,13 @@ class _Plan:
     def _fused_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
         encoding, geometry = self._encoding, self._geometry
         self._scales = self._buffer(geometry.scale_shape, encoding.axis == -1)
-        self._global_scale, outer = scales.prescale_correction(encoding, geometry, self._x.device), (0,) * 5
-        if extremes:
+        self._global_scale, outer = prescale_correction(encoding, geometry, self._x.device), (0,) * 5
+        if isinstance(scaling := encoding.format.scaling, MinifloatScale):
             self._outer, self._grid = (
-                two_level.global_scales(extremes["size"], encoding),
-                passes.Grid(geometry.whole),
+                scaling.global_scales(extremes["size"], encoding),
+                passes.Grid(geometry.outer),
             )
-            self._global_scale = from_grid(self._outer.decode, geometry.groups)
+            self._global_scale = self._outer.decode.view(geometry.global_shape)
             outer = (*self._grid.arguments, self._outer.encode.data_ptr(), self._outer.decode.data_ptr())
         output = (
             self._data.data_ptr(),
@@ -100,8 +104,9 @@ class _Plan:
 
     def _encoding_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
         encoding, geometry, self._grid = self._encoding, self._geometry, passes.Grid(self._geometry)
-        scaling = scales.choose(extremes, encoding, self._given, geometry, self._errors)
-        self._scales, self._zero_point, self._global_scale, self._factors = scaling
+        choice = encoding.format.scaling._scale_type.pick(extremes, self._request, geometry, self._errors)
+        self._scales, self._zero_point, self._global_scale, factors = choice
+        self._factors = factors.contiguous()
         kernel = compiler.kernel(encode.source, encoding, passes.spans_of(geometry), self._x.dtype)
         output = encode.Arguments(
             self._data.data_ptr(), self._data.shape[-1], memory.address(self._zero_point)
@@ -123,11 +128,11 @@ class _Plan:
         )
 
 
-def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
     if x.numel() == 0:
-        return reference.BACKEND.quantize(x, groups, jobs)
+        return reference.BACKEND.quantize(x, groups, requests)
     x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    plans = [_Plan(x, groups, ends, job) for job in jobs]
+    plans = [_Plan(x, groups, ends, request) for request in requests]
     passes.run(x, ends, [step for plan in plans for step in plan.first_steps()])
     passes.run(x, ends, [step for plan in plans for step in plan.second_steps()])
     return [plan.result() for plan in plans]

@@ -10,7 +10,7 @@ import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats.request import Job
+from mxarray.formats.request import Request
 from mxarray.primitives.backends.base import Backend
 
 try:
@@ -34,8 +34,10 @@ class Cuda(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         return refusals.of_device(operands[0].device) or refusals.of_call(primitive, *operands, **params)
 
-    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-        return quantize.quantize(x, groups, jobs)
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> list[QuantizedTensor]:
+        return quantize.quantize(x, groups, requests)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

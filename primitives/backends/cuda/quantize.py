@@ -11,11 +11,11 @@ from mxarray.core import packing
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
-from mxarray.formats.request import Job
+from mxarray.formats.mx import prescale_correction
+from mxarray.formats.request import Request
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cuda import launch, specs
 from mxarray.primitives.backends.cuda.kernels import quantize as kernels
-from mxarray.primitives.backends.emulated.scales import prescale_correction
 
 FLAT_TILE = launch.Tile(32, 128, 4)
 TALL_TILE = launch.Tile(32, 64, 1)
@@ -28,8 +28,8 @@ _BYTES_PER_LOAD = 32 * 16  # of a warp
 class _Plan:
     """One job, with its results allocated."""
 
-    def __init__(self, x: torch.Tensor, groups: Groups | None, job: Job) -> None:
-        (encoding, given), format = job, job[0].format
+    def __init__(self, x: torch.Tensor, groups: Groups | None, request: Request) -> None:
+        encoding, format = request.encoding, request.encoding.format
         geometry = Geometry(x.shape, format, encoding.axis, groups)
         self.spec = spec = specs.quantization(encoding, groups is not None)
         self.height = max(spec.blocks.height, encoding.rotation if encoding.axis == -2 else 1)
@@ -46,7 +46,8 @@ class _Plan:
             amax = x.new_zeros(geometry.global_shape, dtype=torch.int32)
             global_scale = x.new_empty(geometry.global_shape, dtype=torch.float32)
         wanted, key, signs = (
-            None if part is None else part.contiguous() for part in (given.scale, given.key, given.signs)
+            None if part is None else part.contiguous()
+            for part in (request.scale, request.key, request.signs(x.device))
         )
         rows, columns = scales.shape[-2:]
         units = data.view(torch.int32) if format.element.storage_bits == 6 and width % 4 == 0 else data
@@ -81,10 +82,10 @@ def _run(x: torch.Tensor, groups: Groups | None, plans: Sequence[_Plan]) -> None
     launch.run(kernels.quantize, programs, x.device, *arguments, num_warps=warps)
 
 
-def quantize(x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
+def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
     if x.numel() == 0:
-        return reference.BACKEND.quantize(x, groups, jobs)
-    plans = [_Plan(x, groups, job) for job in jobs]
+        return reference.BACKEND.quantize(x, groups, requests)
+    plans = [_Plan(x, groups, request) for request in requests]
     for first in range(0, len(plans), 2):
         _run(x, groups, plans[first : first + 2])
     return [plan.result for plan in plans]

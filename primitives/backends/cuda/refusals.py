@@ -7,13 +7,17 @@ from typing import Any
 import torch
 
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import Format, Integer, Minifloat
+from mxarray.formats import Format, Integer, Minifloat, e4m3, e8m0
 from mxarray.formats.request import Encoding
+from mxarray.primitives.backends.base import PRODUCTS, Repertoire, is_ordinary
 
 # A block must fit in one program's registers.
 _LONGEST_RUN, _LONGEST_SIDE = 256, 128
 # Positions along an axis are 32-bit, with room for the last tile. Offsets in memory are 64-bit.
 _LONGEST_AXIS = 2**31 - 2**16
+_REPERTOIRE = Repertoire(
+    ("quantize", "dequantize", "rotate", *PRODUCTS), is_ordinary, ((e8m0, None), (e4m3, "tensor"))
+)
 
 
 @functools.cache
@@ -69,4 +73,7 @@ def _reasons(primitive: str, operands: Sequence[Any], encodings: Sequence[Encodi
 
 
 def of_call(primitive: str, *operands: Any, **params: Any) -> str | None:
-    return next(_reasons(primitive, operands, params.get("encodings", ())), None)
+    encodings = params.get("encodings", ())
+    return next(_reasons(primitive, operands, encodings), None) or _REPERTOIRE.refusal(
+        "cuda", primitive, operands, encodings
+    )

@@ -10,10 +10,9 @@ import attrs
 
 from mxarray.core.geometry import Geometry
 from mxarray.formats import Element, Format, Integer, Minifloat
+from mxarray.formats.mx import carry
 from mxarray.formats.request import GIVEN, Encoding, float32
-from mxarray.primitives.backends.emulated.two_level import full_range
-
-_ONE = 1 << 23
+from mxarray.formats.two_level import full_range
 
 
 @attrs.frozen
@@ -103,19 +102,14 @@ class Quantization:
 
 @functools.cache
 def quantization(encoding: Encoding, is_grouped: bool) -> Quantization:
-    fraction, exponent = math.frexp(encoding.target)
-    carries = {
-        "round_up": 2 * _ONE - 1 - int(fraction * 2 * _ONE),
-        "even": _ONE >> encoding.format.grid.precision + 1,
-    }
     return Quantization(
         blocks(encoding.format, encoding.axis, is_grouped),
         encoding.axis,
         encoding.rounding,
         encoding.rotation,
         encoding.scale_rule == GIVEN,
-        exponent - 1,
-        carries.get(encoding.scale_rule, 0),
+        math.frexp(encoding.target)[1] - 1,
+        carry(encoding),
         float32(encoding.prescale),
         float32(1 / encoding.target),
         full_range(encoding),

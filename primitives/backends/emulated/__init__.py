@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Format
-from mxarray.formats.request import Job
-from mxarray.primitives.axes import zero_past_groups
+from mxarray.formats.request import Request
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.emulated import codes, gemm, products, rotation, scaling
+from mxarray.primitives.backends.emulated import gemm, products, quantize, rotation
 from mxarray.primitives.layouts import plain
 
 
@@ -24,8 +24,10 @@ class Emulated(Backend):
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
         return plain(w)
 
-    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-        return scaling.quantize(x, groups, jobs, codes.encode)
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> list[QuantizedTensor]:
+        return quantize.quantize(x, groups, requests)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
@@ -34,7 +36,7 @@ class Emulated(Backend):
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         """`dequantize`, with arbitrary rows past the last group."""
-        return scaling.decode(q, dtype)
+        return quantize.decode(q, dtype)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return zero_past_groups(self.decode(q, dtype), q.groups).contiguous()

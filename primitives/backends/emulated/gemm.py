@@ -5,10 +5,10 @@ import contextlib
 import torch
 
 from mxarray.core import row_indices
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import pad_matrices
 from mxarray.core.torch_internals import grouped_mm
-from mxarray.primitives.axes import zero_past_groups
 
 _MOST_CUDA_GROUPS = 1023
 

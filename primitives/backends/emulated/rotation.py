@@ -7,8 +7,8 @@ transform of its own, and the whole stays orthogonal.
 import torch
 
 from mxarray.core import row_indices
+from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import Groups
-from mxarray.primitives.axes import zero_past_groups
 
 
 def norm(size: int) -> float:

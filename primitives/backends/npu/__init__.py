@@ -8,9 +8,10 @@ import torch
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import Format
-from mxarray.formats.request import Encoding, Job
+from mxarray.formats import Format, e4m3, e8m0
+from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
+from mxarray.primitives.backends.base import PRODUCTS, Repertoire, is_ordinary
 from mxarray.primitives.backends.emulated import Emulated
 from mxarray.primitives.backends.npu import (
     calls,
@@ -28,7 +29,11 @@ from mxarray.primitives.backends.npu import (
     weight_only_products,
 )
 
-_PRODUCTS = ("matmul", "requantized_matmul", "grouped_matmul")
+_REPERTOIRE = Repertoire(
+    ("quantize", "dequantize", *PRODUCTS),
+    is_ordinary,
+    ((e8m0, None), (torch.float32, None), (e4m3, "tensor")),
+)
 
 
 def _family(call: calls.Call) -> Any:
@@ -71,19 +76,19 @@ class Npu(Emulated):
         return self._capabilities or chips.installed()
 
     def emulation(self, primitive: str, *operands: Any, **params: Any) -> str | None:
+        if primitive == "mla_prolog":
+            return mla.refusal(self.capabilities, *operands)
+        if reason := _REPERTOIRE.refusal("npu", primitive, operands, params.get("encodings", ())):
+            return reason
         if primitive == "quantize":
             reasons = (self._quantizer_refusal(operands[0], encoding) for encoding in params["encodings"])
             return next(filter(None, reasons), None)
-        if primitive == "mla_prolog":
-            return mla.refusal(self.capabilities, *operands)
         if primitive == "dequantize":
             return mx_decode.refusal(self.capabilities, operands[0])
-        if primitive in _PRODUCTS:
-            return self._product_refusal(_call(primitive, *operands, **params))
-        return "the npu backend has no kernel for it"
+        return self._product_refusal(_call(primitive, *operands, **params))
 
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
-        if primitive in _PRODUCTS and _is_decoded_here(_call(primitive, *operands, **params)):
+        if primitive in PRODUCTS and _is_decoded_here(_call(primitive, *operands, **params)):
             return self.capabilities.lacks("a product", chips=chips.ALL)
         return self.emulation(primitive, *operands, **params)
 
@@ -97,7 +102,12 @@ class Npu(Emulated):
 
     def _kernels(self, call: calls.Call) -> Any:
         is_quantized = any(isinstance(q, QuantizedTensor) for q in (call.a, call.b))
-        return _family(call) if is_quantized and not self._product_refusal(call) else super()
+        return (
+            _family(call)
+            if is_quantized
+            and not (_REPERTOIRE.refusal("npu", "matmul", call[:2], ()) or self._product_refusal(call))
+            else super()
+        )
 
     def _quantizer_refusal(self, x: torch.Tensor, encoding: Encoding) -> str | None:
         if encoding.has_global_scale or encoding.rotation:
@@ -112,6 +122,7 @@ class Npu(Emulated):
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
         native = (
             w.format.is_mx
+            and is_ordinary(w.format.element)
             and w.global_scale is None
             and not mx_products.refusal(self.capabilities, calls.Call(w, w, None, w.dtype, False))
         )
@@ -126,22 +137,20 @@ class Npu(Emulated):
     def from_device_tiles(self, q: QuantizedTensor) -> torch.Tensor:
         return tiles.from_tiles(q)
 
-    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-        encodings = [encoding for encoding, _ in jobs if encoding.format.is_mx]
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> list[QuantizedTensor]:
+        encodings = [request.encoding for request in requests if request.encoding.format.is_mx]
         fused = iter(mx_quantize.quantize(self.capabilities, x, groups, encodings) if encodings else ())
         return [
             next(fused)
-            if job[0].format.is_mx
-            else scaled_quantize.quantize(self.capabilities, x, groups, *job)
-            for job in jobs
+            if r.encoding.format.is_mx
+            else scaled_quantize.quantize(self.capabilities, x, groups, r)
+            for r in requests
         ]
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-        return (
-            super().decode(q, dtype)
-            if mx_decode.refusal(self.capabilities, q)
-            else mx_decode.decode(q, dtype)
-        )
+        return super().decode(q, dtype) if self.emulation("dequantize", q) else mx_decode.decode(q, dtype)
 
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         result: torch.Tensor = self._kernels(calls.Call(a, b, bias, dtype, False)).matmul(a, b, bias, dtype)

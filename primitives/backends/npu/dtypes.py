@@ -11,8 +11,8 @@ from mxarray.core.derived import constant
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.formats import Element
+from mxarray.formats.element import look_up
 from mxarray.primitives import layouts
-from mxarray.primitives.backends.emulated.codes import look_up
 
 E8M0 = 293
 

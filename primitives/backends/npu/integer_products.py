@@ -48,7 +48,7 @@ def _product(
 ) -> torch.Tensor:
     if dtype == torch.int32:
         return _call(_as_int8(a, b), a.scales.new_ones(1), bias=bias, output_dtype=dtype)
-    static = scale_vectors.is_single(a) and (bias is None or not bias.is_floating_point())
+    static = scale_vectors.is_single(a) and bias is None
     in_words = all(q.format.element == formats.int4 and stored(q).shape[-1] % 8 == 0 for q in (a, b))
     # An axis of one word would leave open which axis is packed.
     has_int4 = not (static and dtype == torch.bfloat16) and (
@@ -67,7 +67,7 @@ def _product(
             bias=bias,
             output_dtype=dtype,
         )
-    bias = bias.float() if bias is not None and bias.is_floating_point() else bias
+    bias = None if bias is None else bias.float()
     return _call(codes, columns, pertoken_scale=scale_vectors.by_row(a), bias=bias, output_dtype=dtype)
 
 
@@ -87,7 +87,8 @@ def _sums(a: QuantizedTensor, b: QuantizedTensor) -> torch.Tensor:
 
 
 def _has_kernel(a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None) -> bool:
-    one_row = bias is None or math.prod(bias.shape[:-1]) == 1
+    """The kernel would add an integer bias in 32 bits, where the sum can overflow."""
+    one_row = bias is None or (bias.is_floating_point() and math.prod(bias.shape[:-1]) == 1)
     return one_row and a.zero_point is None and b.zero_point is None and a.shape[-1] > 0
 
 
@@ -112,7 +113,7 @@ def requantized_matmul(
 
     if scale_vectors.is_single(a) and _has_kernel(a, b, bias):
         return batches.over_batch(product, a, b, bias, torch.int8)
-    return factors.requantize(matmul(a, b, bias, torch.int32), factors.factored(a, b), zero_point)
+    return factors.requantize(matmul(a, b, None, torch.int32), factors.factored(a, b), zero_point, bias)
 
 
 def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from mxarray import formats
+from mxarray.core.blocks import without_gaps
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
-from mxarray.formats.request import Encoding, Given
-from mxarray.primitives.backends.emulated import codes, scaling
-from mxarray.primitives.backends.emulated.scales import without_gaps
+from mxarray.formats.request import Encoding, Request
+from mxarray.primitives.backends.emulated import quantize as emulated
 from mxarray.primitives.backends.npu import calls, dtypes
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
 
@@ -40,7 +40,11 @@ def _options(encoding: Encoding) -> dict[str, Any]:
 
 
 def _dynamic(
-    capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given
+    capabilities: Capabilities,
+    x: torch.Tensor,
+    geometry: Geometry,
+    encoding: Encoding,
+    smooth: torch.Tensor | None,
 ) -> Any:
     """The codes and scales from `npu_dynamic_quant`, or None if it does not fit."""
     spans, options = geometry.spans, _options(encoding)
@@ -49,10 +53,10 @@ def _dynamic(
         return None
     if geometry.split is not None or (encoding.target_max is not None and capabilities.cann < (9, 1)):
         return None
-    if given.smooth is not None:
-        if list(spans) != [-1] or given.smooth.shape[0] > 1 or given.smooth.dtype != x.dtype:
+    if smooth is not None:
+        if list(spans) != [-1] or smooth.shape[0] > 1 or smooth.dtype != x.dtype:
             return None
-        options["smooth_scales"] = dtypes.dense(given.smooth[0])
+        options["smooth_scales"] = dtypes.dense(smooth[0])
     if len(spans) == 2 and x.ndim > 2:
         x = x.flatten(-2)
     elif -2 in spans:
@@ -80,10 +84,14 @@ def _has_block_kernel(
 
 
 def _blockwise(
-    capabilities: Capabilities, x: torch.Tensor, geometry: Geometry, encoding: Encoding, given: Given
+    capabilities: Capabilities,
+    x: torch.Tensor,
+    geometry: Geometry,
+    encoding: Encoding,
+    smooth: torch.Tensor | None,
 ) -> Any:
     """The codes and scales from `npu_dynamic_block_quant` or its grouped form, or None if neither fits."""
-    if given.smooth is not None or not _has_block_kernel(capabilities, x, geometry, encoding):
+    if smooth is not None or not _has_block_kernel(capabilities, x, geometry, encoding):
         return None
     options = _options(encoding) | {
         "round_mode": "round" if encoding.format.element.ties_away else "rint",
@@ -98,25 +106,26 @@ def _blockwise(
 
 
 def _cast(
-    values: torch.Tensor, element: formats.Element, rounding: str, draws: torch.Tensor | None
+    element: formats.Element, values: torch.Tensor, rounding: str, draws: torch.Tensor | None
 ) -> torch.Tensor:
     if element == formats.int4 or values.numel() == 0:  # the operator does not divide into int4
-        return codes.encode(values, element, rounding, draws)
+        return element.encode(values, rounding, draws)
     dtype, flat = dtypes.DTYPES[element], values.clamp(element.min, element.max).view(-1, values.shape[-1])
     result: torch.Tensor = vendor().npu_quantize(flat, flat.new_ones(1), None, dtype.tag or dtype.storage, 1)
     return result.view(torch.uint8).view(values.shape)
 
 
 def quantize(
-    capabilities: Capabilities, x: torch.Tensor, groups: Groups | None, encoding: Encoding, given: Given
+    capabilities: Capabilities, x: torch.Tensor, groups: Groups | None, request: Request
 ) -> QuantizedTensor:
+    encoding = request.encoding
     format, axis, parts = encoding.format, encoding.axis, None
     geometry = Geometry(x.shape, format, axis, groups)
-    measured = encoding.symmetric and given.scale is None and x.numel() > 0
+    measured = encoding.symmetric and request.scale is None and x.numel() > 0
     if measured and (encoding.target_max is None or format.element == formats.hif8):
-        arguments = capabilities, x, geometry, encoding, given
+        arguments = capabilities, x, geometry, encoding, request.smooth
         parts = _dynamic(*arguments) or _blockwise(*arguments)
     if parts is None:
-        return scaling.quantize(x, groups, [(encoding, given)], _cast)[0]
+        return emulated.quantize(x, groups, [request], _cast)[0]
     scales = parts[1].masked_fill(~parts[1].isfinite(), math.nan).view(geometry.scale_shape)
     return assemble(parts[0].view(torch.uint8).view(*x.shape[:-1], -1), scales, format, axis, x, groups)

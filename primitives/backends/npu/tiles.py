@@ -18,7 +18,7 @@ _ND, _NZ = 2, 29
 def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) -> bool:
     """Whether some product takes such weights. Other tensors keep their tiles as ordinary bytes."""
     shape, element = q.shape, q.format.element
-    if len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
+    if q.format.outer is not None or len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
         return False
     if element == formats.int8 and not q.format.is_mx:
         return layout.c0 == 32 and capabilities.chip in ALL

@@ -9,8 +9,8 @@ import torch
 from mxarray import formats
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, stored
+from mxarray.formats.element import EXPONENT
 from mxarray.primitives import factors, layouts
-from mxarray.primitives.backends.emulated.codes import EXPONENT
 from mxarray.primitives.backends.npu import calls, dtypes, scale_vectors
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, vendor
 

@@ -6,8 +6,8 @@ import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats.request import Job
-from mxarray.primitives.backends.emulated import Emulated, scaling
+from mxarray.formats.request import Request
+from mxarray.primitives.backends.emulated import Emulated, quantize
 from mxarray.primitives.backends.reference import codes, products
 from mxarray.primitives.layouts import plain
 
@@ -15,11 +15,13 @@ from mxarray.primitives.layouts import plain
 class Reference(Emulated):
     name = "reference"
 
-    def quantize(self, x: torch.Tensor, groups: Groups | None, jobs: Sequence[Job]) -> list[QuantizedTensor]:
-        return scaling.quantize(x, groups, jobs, codes.encode)
+    def quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> list[QuantizedTensor]:
+        return quantize.quantize(x, groups, requests, codes.encode)
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-        return scaling.multiplied_out(plain(q), dtype)
+        return quantize.multiplied_out(plain(q), dtype)
 
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         return products.matmul(self.dequantize, a, b, bias, dtype)

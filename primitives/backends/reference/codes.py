@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core import noise
-from mxarray.formats import Element
+from mxarray.formats import Element, HiFloat8, Integer, Minifloat
 
 
 class _Tables(NamedTuple):
@@ -38,9 +38,11 @@ def _tables(element: Element, device: torch.device) -> _Tables:
 
 
 def encode(
-    scaled: torch.Tensor, element: Element, rounding: str, draws: torch.Tensor | None = None
+    element: Element, scaled: torch.Tensor, rounding: str, draws: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The uint8 codes of float32 values that are not NaN. Overflow saturates."""
+    """`Element.encode`, as the oracle of those elements that round by arithmetic. Others define their own."""
+    if type(element) not in (Minifloat, Integer, HiFloat8) or element.bits == 1:
+        return element.encode(scaled, rounding, draws)
     magnitudes, codes = _tables(element, scaled.device)
     size, negative = scaled.clamp(element.min, element.max).abs().contiguous(), scaled.view(torch.int32) < 0
     lower = (torch.bucketize(size, magnitudes, right=True) - 1).clamp(max=len(magnitudes) - 2)

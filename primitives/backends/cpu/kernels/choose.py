@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.formats.request import GIVEN, Encoding
+from mxarray.formats.scaling import LARGEST
+from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
 from mxarray.primitives.backends.cpu.kernels import scales
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
-from mxarray.primitives.backends.emulated.two_level import LARGEST, full_range
 
 _LANES = 8
 

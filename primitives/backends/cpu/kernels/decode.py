@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.formats import Format
+from mxarray.formats.scaling import LARGEST
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats, lanes16, scales
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
-from mxarray.primitives.backends.emulated.two_level import LARGEST
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
 SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127

@@ -6,12 +6,12 @@ import torch
 
 from mxarray.formats import HiFloat8
 from mxarray.formats.request import Encoding
+from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
-from mxarray.primitives.backends.emulated.two_level import full_range
 
 
 class Arguments(NamedTuple):

@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from mxarray.formats import NAN_SCALE, Format, e4m3
+from mxarray.formats.mx import carry
 from mxarray.formats.request import Encoding, float32
+from mxarray.formats.scaling import LARGEST
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
-from mxarray.primitives.backends.emulated.two_level import LARGEST
 
 _ONE = 1 << 23
 
@@ -27,15 +28,11 @@ def _power(byte: Value) -> Value:
 
 def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
     bits = exponent = amax.view(I32)
-    (fraction, top), rule = math.frexp(encoding.target), encoding.scale_rule
-    if rule != "floor":
+    top = math.frexp(encoding.target)[1]
+    if encoding.scale_rule != "floor":
         if top == 1:  # only then does the top binade of the subnormals matter: normalise it
             exponent = (bits < _ONE).where((bits * 2 - _ONE).max(0), bits)
-        largest_fraction = int(fraction * 2 * _ONE) - _ONE
-        # The addition carries into the exponent exactly when the rule steps up.
-        exponent += (
-            _ONE - 1 - largest_fraction if rule == "round_up" else _ONE >> encoding.format.grid.precision + 1
-        )
+        exponent += carry(encoding)
     byte, usable = ((exponent >> 23) - (top - 1)).max(0).min(NAN_SCALE - 1), bits < INFINITY_BITS
     inverse = _power(NAN_SCALE - 1 - byte)
     return Choice(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.formats import Span
+from mxarray.core.row_indices import Span
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import I64, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import floats

@@ -1,0 +1,137 @@
+"""A recipe, bound to one call: what each operand of the three products is to be quantized with."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from mxarray import random
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import Operand
+from mxarray.core.torch_internals import register_node
+from mxarray.formats import Quantizer, Request
+from mxarray.training.recipe import Recipe
+from mxarray.transforms.rules.products import grouped_matmul, matmul
+from mxarray.transforms.rules.quantize import Skipped
+
+PRODUCTS = ("forward", "dgrad", "wgrad")
+_SKIPPED = Skipped()
+
+
+class Signature(NamedTuple):
+    """All of a call that its plan depends on, but for the keys. It is hashable."""
+
+    recipe: Recipe
+    x_dtype: torch.dtype
+    w_dtype: torch.dtype
+    w_transposed: bool
+    wants_dx: bool
+    wants_dw: bool
+
+
+class Product(NamedTuple):
+    """The requests for one product's operands. Call it on their results: `product(a, b, groups)`."""
+
+    lhs: Request | Skipped
+    rhs: Request | Skipped
+    dtype: torch.dtype
+    transposed: bool
+    """Whether the result is to lie in memory as a transposed view does."""
+
+    @property
+    def wanted(self) -> bool:
+        return isinstance(self.lhs, Request)
+
+    def __call__(self, a: Operand, b: Operand, groups: Groups | None) -> Any:
+        if not self.wanted:
+            return None
+        a, b = (b.mT, a.mT) if self.transposed else (a, b)
+        result = (
+            matmul(a, b, out_dtype=self.dtype) if groups is None else grouped_matmul(a, b, groups, self.dtype)
+        )
+        return result.mT if self.transposed else result
+
+
+@functools.lru_cache(maxsize=256)
+def _products(signature: Signature) -> tuple[Product, ...]:
+    recipe, x_dtype, w_dtype, w_transposed, wants_dx, wants_dw = signature
+    # A user's function sees the weight as it was passed.
+    as_it_lies = w_transposed and all(
+        isinstance(dot.rhs, Quantizer) for dot in (recipe.forward, recipe.dgrad)
+    )
+
+    def product(name: str, axes: tuple[int, int], dtype: torch.dtype, wanted: bool) -> Product:
+        dot, is_wgrad = getattr(recipe, name), name == "wgrad"
+        lhs = Request(dot.lhs, axes[0], rotation=dot.rotation)
+        rhs = Request(dot.rhs, axes[1], rotation=dot.rotation, transposed=as_it_lies and not is_wgrad)
+        return Product(
+            lhs if wanted else _SKIPPED, rhs if wanted else _SKIPPED, dtype, w_transposed and is_wgrad
+        )
+
+    return (
+        product("forward", (-1, -2), x_dtype, True),
+        product("dgrad", (-1, -1), x_dtype, wants_dx),
+        product("wgrad", (-2, -2), w_dtype, wants_dw),
+    )
+
+
+def split_keys(key: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """The key of each operand, as in "dgrad lhs", and under a product's own name that of its rotation."""
+    names = [*(f"{product} {side}" for product in PRODUCTS for side in ("lhs", "rhs")), *PRODUCTS]
+    return {} if key is None else dict(zip(names, random.split(key, 9).unbind(), strict=True))
+
+
+class Plan:
+    """What `mx.project` hands its gradient rule. A pytree.
+
+    `forward`, `dgrad` and `wgrad` are the three products. Each has `lhs` and `rhs`, which are requests for
+    `mx.quantize_many` with their axis, rotation and keys bound, and is called as `plan.forward(a, b,
+    groups)`. A product whose gradient nobody wants has `wanted` False: its operands are not quantized, and it
+    gives None. A request has the attributes `quantizer`, `axis`, `key`, `rotation` and `rotation_key`, and
+    `.replace`.
+    """
+
+    def __init__(self, signature: Signature, keys: dict[str, torch.Tensor]) -> None:
+        self._signature, self._keys = signature, keys
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that the plan was made from."""
+        return self._signature.recipe
+
+    def _product(self, number: int) -> Product:
+        try:
+            product = _products(self._signature)[number]
+        except TypeError:  # a user's quantizer that cannot be hashed
+            product = _products.__wrapped__(self._signature)[number]
+        if not (self._keys and isinstance(product.lhs, Request) and isinstance(product.rhs, Request)):
+            return product
+        name, key = PRODUCTS[number], self._keys.get
+        return product._replace(
+            lhs=product.lhs.replace(key=key(f"{name} lhs"), rotation_key=key(name)),
+            rhs=product.rhs.replace(key=key(f"{name} rhs"), rotation_key=key(name)),
+        )
+
+    @functools.cached_property
+    def forward(self) -> Product:
+        return self._product(0)
+
+    @functools.cached_property
+    def dgrad(self) -> Product:
+        return self._product(1)
+
+    @functools.cached_property
+    def wgrad(self) -> Product:
+        return self._product(2)
+
+
+def _flatten(plan: Plan) -> tuple[list[torch.Tensor], tuple[Signature, tuple[str, ...]]]:
+    return list(plan._keys.values()), (plan._signature, tuple(plan._keys))
+
+
+def _unflatten(keys: Iterable[torch.Tensor], context: tuple[Signature, tuple[str, ...]]) -> Plan:
+    return Plan(context[0], dict(zip(context[1], keys, strict=True)))
+
+
+register_node(Plan, _flatten, _unflatten)

@@ -1,0 +1,84 @@
+"""Quantizing and decoding, by the format's own operators on whole tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from mxarray.core import packing
+from mxarray.core.blocks import zero_past_groups
+from mxarray.core.derived import constant
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import QuantizedTensor, assemble, geometry
+from mxarray.formats import Format, Request
+from mxarray.formats.element import look_up
+from mxarray.formats.scale_type import ScaleType
+from mxarray.formats.source import Encoder, Quantized, Source, Values, own_encoder
+from mxarray.primitives.axes import smoothed
+from mxarray.primitives.backends.emulated import rotation
+from mxarray.primitives.layouts import plain
+
+
+def prepared(x: torch.Tensor, groups: Groups | None, request: Request) -> torch.Tensor:
+    """Smoothed and rotated."""
+    x, signs = smoothed(x, groups, request.smooth), request.signs(x.device)
+    return x if signs is None else rotation.rotate(x, groups, signs, request.axis, False)
+
+
+def quantize(
+    x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], encoder: Encoder = own_encoder
+) -> list[QuantizedTensor]:
+    def values(source: torch.Tensor) -> Values:
+        return Values(zero_past_groups(source, groups), groups, source.dtype)
+
+    shared, results = functools.cache(lambda: values(x)), []
+    for request in requests:
+        source, format = prepared(x, groups, request), request.encoding.format
+        codes, scales, *others = format.scaling._quantize(
+            Source(shared() if source is x else values(source), request, encoder)
+        )
+        data = packing.pack(codes, format.element.storage_bits)
+        results.append(assemble(data, scales.contiguous(), format, request.axis, x, groups, "plain", *others))
+    return results
+
+
+def _unpacked(q: QuantizedTensor) -> torch.Tensor:
+    return packing.unpack(q.data, q.format.element.storage_bits, q.shape[-1])
+
+
+def multiplied_out(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    """The definition of decoding, for plain layouts. Rows past the last group are arbitrary."""
+    element, codes, limit = q.format.grid, _unpacked(q), torch.finfo(dtype).max
+    values = q.format.scaling._dequantize(
+        Quantized(codes, q.scales, q.zero_point, q.global_scale), element, geometry(q)
+    )
+    saturated = values.clamp(-limit, limit)
+    if any(math.isinf(element.value(code)) for code in range(1 << element.bits)):
+        saturated = torch.where(element.decode(codes).isinf(), values, saturated)
+    return saturated.to(dtype)
+
+
+def _every_value(format: Format, dtype: torch.dtype) -> torch.Tensor:
+    """The value of each code under each scale byte."""
+    bits = format.element.storage_bits
+    every = torch.arange(1 << bits, dtype=torch.uint8).expand(256, -1)
+    scale_bytes, row = (
+        torch.arange(256, dtype=torch.uint8)[:, None],
+        format.replace(block=1 << bits, outer=None),
+    )
+    return multiplied_out(
+        assemble(packing.pack(every, bits), scale_bytes, row, -1, every, None), dtype
+    ).flatten()
+
+
+def decode(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    """`multiplied_out`, as one look-up where the scales are single bytes."""
+    q = plain(q)
+    if not (
+        isinstance(q.format.scaling, ScaleType) and q.scales.dtype == torch.uint8 and q.global_scale is None
+    ):
+        return multiplied_out(q, dtype)
+    add = functools.partial(torch.add, alpha=1 << q.format.element.storage_bits)
+    index = geometry(q).combine(add, _unpacked(q), q.scales.int())
+    return look_up(constant(_every_value, q.device, q.format, dtype), index)
