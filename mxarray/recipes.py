@@ -10,6 +10,7 @@ from mxarray.training.recipe import Dot, Recipe
 __all__ = [
     "fp8",
     "fp8_blockwise",
+    "hif4",
     "hif8",
     "int8",
     "mxfp4",
@@ -58,6 +59,14 @@ _hif8 = Quantizer(formats.per_tensor(formats.hif8), target_max=15)
 
 hif8 = _by_role(_hif8, _hif8, _hif8.replace(target_max=224))
 """HiFloat8 with one scale for each tensor or group, aimed at 15, and at 224 for gradients."""
+
+_hif4 = Dot(formats.hif4, formats.hif4)
+
+hif4 = Recipe(_hif4, _hif4, _hif4.replace(rotation=Hadamard(64, "keyed")))
+"""HiF4, rounded to nearest, with a random rotation in the weight gradient only.
+
+It follows the description in arXiv 2604.08826 only. No code of the authors' was there to check it against.
+"""
 
 int8 = _by_role(formats.per_axis(formats.int8), formats.per_axis(formats.int8))
 """INT8 with one scale for each run along the summed axis: per token and per channel."""

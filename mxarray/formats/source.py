@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import attrs
 import torch
@@ -14,6 +14,9 @@ from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.formats.element import Element
 from mxarray.formats.request import Request
+
+if TYPE_CHECKING:
+    from mxarray.formats.quantizer import Quantizer
 
 Encoder = Callable[[Element, torch.Tensor, str, torch.Tensor | None], torch.Tensor]
 """`Element.encode`, or a backend's own way to the same codes."""
@@ -75,3 +78,9 @@ class Source:
 
     def given(self, **parts: torch.Tensor | None) -> "Source":
         return attrs.evolve(self, request=self.request.replace(**parts))
+
+    def without_noise(self) -> "Source":
+        if self.draws is None:
+            return self
+        quantizer = cast("Quantizer", self.request.quantizer).replace(rounding="nearest")
+        return Source(self.values, self.request.replace(quantizer=quantizer, key=None), self.encoder)

@@ -11,7 +11,7 @@ from mxarray.core.blocks import zero_past_groups
 from mxarray.core.derived import constant
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, geometry
-from mxarray.formats import Format, Request
+from mxarray.formats import Format, Request, search
 from mxarray.formats.element import look_up
 from mxarray.formats.scale_type import ScaleType
 from mxarray.formats.source import Encoder, Quantized, Source, Values, own_encoder
@@ -35,9 +35,8 @@ def quantize(
     shared, results = functools.cache(lambda: values(x)), []
     for request in requests:
         source, format = prepared(x, groups, request), request.encoding.format
-        codes, scales, *others = format.scaling._quantize(
-            Source(shared() if source is x else values(source), request, encoder)
-        )
+        method = search.quantize if request.encoding.scale_rule == "mse" else format.scaling._quantize
+        codes, scales, *others = method(Source(shared() if source is x else values(source), request, encoder))
         data = packing.pack(codes, format.element.storage_bits)
         results.append(assemble(data, scales.contiguous(), format, request.axis, x, groups, "plain", *others))
     return results
