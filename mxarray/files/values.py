@@ -159,19 +159,24 @@ class Schema(NamedTuple):
     build: Callable[..., Any] | None = None
     """Takes the fields by name and checks them. By default the class does."""
     added: str = ""
-    """A field of version 2. It is left out while it has the value that the class gives it by default."""
+    """A field of version 2. It is left out while it is what version 1 `implied` for the value."""
+    implied: Callable[[Any], object] = bool
     since: int = 1
 
 
 SCHEMAS = {
-    "Minifloat": Schema(formats.Minifloat, "exponent_bits mantissa_bits bias specials", added="signed"),
-    "Integer": Schema(formats.Integer, "width fraction_bits", _integer, "symmetric"),
+    "Minifloat": Schema(
+        formats.Minifloat, "exponent_bits mantissa_bits bias specials", None, "signed", lambda _: True
+    ),
+    "Integer": Schema(
+        formats.Integer, "width fraction_bits", _integer, "symmetric", lambda i: i.fraction_bits > 0
+    ),
     "HiFloat8": Schema(formats.HiFloat8, ""),
     "E8M0": Schema(PowerOfTwo, ""),
     "Codebook": Schema(formats.Codebook, "values", since=2),
     "HiF4": Schema(formats.HiF4, "", since=2),
     "DualLevel": Schema(formats.DualLevel, "", since=2),
-    "Format": Schema(Format, "element block scale", added="outer"),
+    "Format": Schema(Format, "element block scale", None, "outer", lambda f: f.scaling._default_outer),
     "Class": Schema(Record, "name fields", _users_own, since=2),
     "Layout": Schema(Layout, "kind c0"),
     "Quantizer": Schema(
@@ -232,7 +237,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         named = (name for name, rule in _BUILT_IN_RULES.items() if rule is value.scale_rule)
         own = {"scale_rule": next(named, value.scale_rule)}
     fields = {name: own[name] if name in own else getattr(value, name) for name in names}
-    if schema.added and build(NAMES[cls], fields) != value:
+    if schema.added and getattr(value, schema.added) != schema.implied(value):
         fields[schema.added] = getattr(value, schema.added)
     return fields
 

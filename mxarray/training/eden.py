@@ -8,6 +8,7 @@ from mxarray import formats
 from mxarray.core import row_indices
 from mxarray.core.blocks import blocks
 from mxarray.core.errors import as_int, describe
+from mxarray.core.geometry import Extent
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
 from mxarray.core.record import Record
@@ -62,7 +63,7 @@ class Eden(Record):
 
 
 def _corrected_scales(x: torch.Tensor, q: QuantizedTensor, size: int, key: Any) -> torch.Tensor:
-    runs = geometry(q)._replace(block=q.format.replace(block=size))
+    runs = geometry(q)._replace(block=Extent(1, size))
     exact, rounded = blocks(x, runs), blocks(dequantize(unlinked(q), torch.float32), runs)
     unit = exact / exact.abs().amax(-1, keepdim=True)  # so that no square overflows
     correction = ((unit * exact).sum(-1) / (unit * rounded).sum(-1)).nan_to_num(1, 1, 1)

@@ -104,6 +104,12 @@ def project(
     recipe = _recipe_for(w, recipe, key)
     if not (rule is None or callable(rule)):
         raise TypeError(f"project: rule must be a function (x, w, groups, plan), got {describe(rule)}.")
+    if rule is not None and recipe.follows_forward:
+        raise ValueError(
+            "project: requantize and clip_mask choose a built-in rule, so they cannot go with rule=. "
+            "Turn them "
+            "off with recipe.replace, and take those steps in your rule."
+        )
     check_same_device("project", x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
     ranks_fit = (x.ndim >= 1 and len(w.shape) == 2) if groups is None else (x.ndim, len(w.shape)) == (2, 3)
     if not ranks_fit or x.shape[-1] != w.shape[-2]:

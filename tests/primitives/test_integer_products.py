@@ -153,3 +153,9 @@ def test_bad_arguments(options, format, message):
     q = mx.quantize(torch.ones(4, 32), format)
     with pytest.raises((TypeError, ValueError), match=message):
         mx.matmul(q, q.mT, **options)
+
+
+def test_an_int32_bias_does_not_wrap_a_sum_near_the_limit(backend):
+    a, b = (mx.quantize(torch.ones(1, 131071), mx.per_axis(mx.int8)) for _ in range(2))
+    y = mx.matmul(a, b.mT, torch.tensor([2**26], dtype=torch.int32))
+    assert y.item() == pytest.approx(131071 + 2**26 / 127**2, rel=1e-6)
