@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from mxarray.core.dynamo_internals import require_dynamo
 from mxarray.core.groups import wrap_ends
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, own_axes
@@ -145,6 +146,7 @@ def jit(fn: Callable[P, T], **options: Any) -> Callable[P, T]:
 
     Dynamo cannot trace `@` on a quantized tensor, so write `mx.matmul` in `fn`.
     """
+    require_dynamo()
     compiled: Callable[P, T] = torch.compile(fn, **{"fullgraph": True, **options})
     return compiled
 

@@ -11,10 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from mxarray.core.dynamo_internals import OBJECTS, call_untraced, pinned
+from mxarray.core.dynamo_internals import OBJECTS, call_untraced, pinned, require_dynamo
 from mxarray.core.record import Record, from_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import (
+    PyTree,
     register_node,
     specialized,
     tree_map,
@@ -31,22 +32,22 @@ _OBJECT = "mx.object"
 class _Constant:
     """A pytree without leaves that carries plain values into a graph."""
 
-    def __init__(self, plain: Any) -> None:
+    def __init__(self, plain: object) -> None:
         self.plain = plain
 
 
-def _flatten(constant: _Constant) -> tuple[list[Any], Any]:
+def _flatten(constant: _Constant) -> tuple[list[object], object]:
     return [], constant.plain
 
 
-def _unflatten(_: Any, plain: Any) -> _Constant:
+def _unflatten(_: object, plain: object) -> _Constant:
     return _Constant(plain)
 
 
 register_node(_Constant, _flatten, _unflatten)
 
 
-def _to_plain(value: Any) -> Any:
+def _to_plain(value: object) -> object:
     if isinstance(value, tuple):
         return tuple([_to_plain(item) for item in value])
     if value is None or isinstance(value, (str, int, float, torch.dtype, torch.device)):
@@ -75,7 +76,7 @@ def _is_leaf(value: object) -> bool:
     return isinstance(value, (Record, QuantizedTensor))
 
 
-def _pack(leaf: Any) -> Any:
+def _pack(leaf: object) -> object:
     if isinstance(leaf, (torch.Tensor, int, float)):
         return specialized(leaf) if isinstance(leaf, float) else leaf
     if isinstance(leaf, QuantizedTensor):
@@ -83,11 +84,11 @@ def _pack(leaf: Any) -> Any:
     return _Constant(_to_plain(leaf._key if isinstance(leaf, Record) else leaf))
 
 
-def _unpack(leaf: Any) -> Any:
+def _unpack(leaf: object) -> object:
     return from_key(_from_plain(leaf.plain)) if isinstance(leaf, _Constant) else leaf
 
 
-def _enter(packed: Any) -> Any:
+def _enter(packed: PyTree) -> PyTree:
     function, choice, args, kwargs = tree_map(_unpack, packed, is_leaf=lambda v: isinstance(v, _Constant))
     with selection.backend(*choice):
         return function(*args, **kwargs)
@@ -100,6 +101,7 @@ def traceable(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
+        require_dynamo()
         call = (function, selection.choice.value, args, kwargs)
         result: T = call_untraced(_enter, tree_map(_pack, call, is_leaf=_is_leaf))
         return result

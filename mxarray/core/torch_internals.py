@@ -1,22 +1,51 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._C import _functorch
 from torch.utils import _python_dispatch, _pytree
 
+T = TypeVar("T")
+
+PyTree: TypeAlias = Any
+"""Nested containers and registered nodes, whose type Python cannot spell."""
+
+Operator = torch._ops.OpOverload
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 register_node = _pytree.register_pytree_node
-grouped_mm = torch._grouped_mm
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(a, b, offs=offs)
+
+
+def int_mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The int32 product of two int8 matrices."""
+    return torch._int_mm(a, b, out=out)
+
+
+def native_library() -> ctypes.CDLL:
+    """Torch's extension module, through which the libraries that it links can be reached."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def split_spec(spec: TreeSpec) -> tuple[object, object, list[TreeSpec]]:
+    """The type of the root, which is None for a leaf, its static context, and its children."""
+    children = spec.children() if hasattr(spec, "children") else spec.children_specs  # torch 2.9
+    return spec.type, spec.context, children
+
+
+def join_spec(kind: object, context: object, children: Sequence[TreeSpec]) -> TreeSpec:
+    return tree_flatten(0)[1] if kind is None else TreeSpec(kind, context, list(children))
 
 
 def in_forward_mode() -> bool:
@@ -43,8 +72,12 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 
 
 def is_concrete(*tensors: torch.Tensor) -> bool:
-    """Whether the tensors are real memory that no transform, tracer or dispatch mode is watching."""
-    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+    """Whether the tensors are real memory that no transform, tracer or mode but an `Observer` is watching."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if torch._C._len_torch_dispatch_stack() and not all(
+        isinstance(mode, Observer) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    ):
         return False
     for t in tensors:
         if type(t) not in _PLAIN_TYPES or not torch._C._has_storage(t) or t.is_meta:
@@ -64,7 +97,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def schema_of(operator: Any) -> str:
+def schema_of(operator: torch._ops.OpOverloadPacket) -> str:
     return str(operator.default._schema)
 
 
@@ -84,25 +117,27 @@ def specialized(value: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
 
 
-def with_specialized_context(node: Any) -> Any:
+def with_specialized_context(node: T) -> T:
     """A copy of a pytree node in which the numbers of the static fields are fixed."""
     rules = _pytree.SUPPORTED_NODES[type(node)]
     children, context = rules.flatten_fn(node)
-    return rules.unflatten_fn(children, specialized(context))
+    result: T = rules.unflatten_fn(children, specialized(context))
+    return result
 
 
-Operator = torch._ops.OpOverload
+class Observer(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode for eager code that only observes, and that `is_concrete` therefore exempts.
 
-
-class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A mode for eager code, which spares the seconds that importing Dynamo takes."""
+    The library makes the very calls that it makes without a mode. Under any other mode it wraps them in its
+    opaque operators, and keeps NZ tiles as ordinary bytes.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return False  # spares the seconds that importing Dynamo takes
 
 
 def named_arguments(
@@ -113,22 +148,6 @@ def named_arguments(
         parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
         for i, parameter in enumerate(operator._schema.arguments)
     }
-
-
-@contextlib.contextmanager
-def unnoticed(mode: DispatchMode) -> Iterator[None]:
-    """Enter a mode that only observes, and hide it from `is_concrete` in every thread.
-
-    The library then makes the very calls that it makes without a mode. Otherwise it would wrap them in its
-    opaque operators, and keep NZ tiles as ordinary bytes.
-    """
-    depth = torch._C._len_torch_dispatch_stack
-    with mode:
-        torch._C._len_torch_dispatch_stack = lambda: max(depth() - 1, 0)
-        try:
-            yield
-        finally:
-            torch._C._len_torch_dispatch_stack = depth
 
 
 def running_autograd_node() -> str | None:

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from mxarray.core.torch_internals import int_mm
 from mxarray.primitives import factors
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
@@ -26,7 +27,7 @@ def has_bfloat16_gemm() -> bool:
 def int8_gemm_is_exact() -> bool:
     """It saturates at 16 bits if `ONEDNN_MAX_CPU_ISA` keeps oneDNN from instructions that the CPU has."""
     codes = torch.full((32, 32), 127, dtype=torch.int8, device="cpu")
-    return bool((torch._int_mm(codes, codes) == 32 * 127**2).all())
+    return bool((int_mm(codes, codes) == 32 * 127**2).all())
 
 
 @functools.cache
@@ -53,7 +54,7 @@ def _integer_sums(
 ) -> torch.Tensor:
     """Float32 sums of integers are exact up to 2**24, so longer ones are taken in pieces."""
     if left.dtype == torch.int8:
-        return torch._int_mm(left, right, out=_sums(out, torch.int32))
+        return int_mm(left, right, out=_sums(out, torch.int32))
     part, step = _sums(out, torch.float32), 2**24 // largest_term
     total = _sums(out, torch.int32 if left.shape[1] * largest_term < 2**31 else torch.int64)
     for start in range(0, left.shape[1], step):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from mxarray.core.torch_internals import native_library
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import I64
@@ -51,7 +52,7 @@ def _openmp() -> Callable[..., None] | None:
 
     Its threads spin for a while after each torch operation, so a second pool would compete with them.
     """
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(native_library(), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
