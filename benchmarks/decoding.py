@@ -8,6 +8,7 @@ import torch
 
 import mxarray as mx
 from benchmarks import harness
+from mxarray.core.torch_internals import grouped_mm
 
 _TARGETS = {mx.mxfp4: 2, mx.nvfp4: 2, mx.mxfp8: 1.4}
 
@@ -24,7 +25,7 @@ def _unquantized(x: torch.Tensor, w: torch.Tensor, groups: mx.Groups) -> dict[st
     x, dtype = x.to(w.dtype), str(w.dtype).removeprefix("torch.")
     stacked = x.view(len(w), -1, x.shape[-1])
     return {
-        f"_grouped_mm in {dtype}": functools.partial(torch._grouped_mm, x, w, offs=groups.ends.int()),
+        f"_grouped_mm in {dtype}": functools.partial(grouped_mm, x, w, offs=groups.ends.int()),
         f"bmm in {dtype}": functools.partial(torch.bmm, stacked, w),
         f"mm in {dtype}": functools.partial(_one_by_one, stacked, w),
     }

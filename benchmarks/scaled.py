@@ -6,6 +6,7 @@ import torch
 
 import mxarray as mx
 from benchmarks import harness
+from mxarray.core.torch_internals import int_mm
 
 _FORMATS = [
     *(mx.per_tensor(element) for element in (mx.int8, mx.e4m3, mx.hif8)),
@@ -39,7 +40,7 @@ def integer_product(options: harness.Options) -> harness.Report:
     a, b, wide = mx.quantize(x, mx.per_axis(mx.int8)), mx.quantize(x, mx.per_axis(mx.int8)).mT, x.float()
     codes = a.data.view(torch.int8), b.data.view(torch.int8).mT
     seconds = options.time(
-        mxarray=lambda: a @ b, int_mm=lambda: torch._int_mm(*codes), float32=lambda: wide @ wide.mT
+        mxarray=lambda: a @ b, int_mm=lambda: int_mm(*codes), float32=lambda: wide @ wide.mT
     )
     row = [
         *map(harness.milliseconds, seconds.values()),

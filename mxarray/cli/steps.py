@@ -8,6 +8,7 @@ import torch
 
 import mxarray as mx
 from mxarray.cli.layer import Layer
+from mxarray.core.torch_internals import grouped_mm
 
 Results = tuple[torch.Tensor, ...]
 """The output, the input gradient and the weight gradient."""
@@ -76,6 +77,6 @@ def unquantized(layer: Layer) -> dict[str, Step]:
         k, n = (-length % _ALIGNMENT for length in w.shape[1:])
         x, dy = pad(x, (0, k)), pad(dy, (0, n))
         w = pad(w, (0, n, 0, k)) if w.is_contiguous() else pad(w.mT, (0, k, 0, n)).mT
-    forward = functools.partial(torch._grouped_mm, offs=groups.ends.int())
+    forward = functools.partial(grouped_mm, offs=groups.ends.int())
     dtypes = {"bfloat16": torch.bfloat16, "float32": torch.float32}
     return {name: Step(forward, x.to(dtype), w.to(dtype), dy.to(dtype)) for name, dtype in dtypes.items()}

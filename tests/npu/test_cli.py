@@ -10,7 +10,6 @@ import mxarray as mx
 from mxarray.cli import devices, main
 from mxarray.cli.diagnosis.watch import Watch
 from mxarray.cli.layer import layer_around, synthetic_weights
-from mxarray.core.torch_internals import unnoticed
 from mxarray.testing.conformance import SUITES
 from mxarray.testing.conformance.check import Check
 from tests.cann.checks import Refusal
@@ -113,7 +112,7 @@ def test_a_wrong_result_lists_the_vendors_operators(verify, monkeypatch):
 def test_a_watched_check_passes_and_keeps_the_devices_tiles(name):
     check = next(check for check in SUITES[name.split()[0]]() if name in check.name)
     watch = Watch(torch.device("npu:0"), lambda _: None)
-    with unnoticed(watch):
+    with watch:
         check.run(torch.device("npu:0"), mx.backend("npu"))
     assert watch.vendor_calls and ("FRACTAL_NZ" in str(watch.vendor_calls) or "layout" not in name)
 

@@ -14,7 +14,6 @@ from mxarray.cli.diagnosis import calls, causes
 from mxarray.cli.diagnosis.journal import Journal
 from mxarray.cli.diagnosis.report import Report, Result, Running, record
 from mxarray.cli.diagnosis.watch import Watch
-from mxarray.core.torch_internals import unnoticed
 from mxarray.testing.conformance.check import Check, Departure, Mismatch
 
 _PASSED = "It did not fail again with a wait after each operator, so it may depend on timing."
@@ -100,7 +99,7 @@ def _attempt(
 
 def _diagnose(check: Check, target: Target, first: Result, journal: Journal) -> causes.Cause:
     watch, second = Watch(target.device, journal.announce), dict(first)
-    error = _attempt(check, target, second, unnoticed(watch))
+    error = _attempt(check, target, second, watch)
     if error is None:
         return causes.cause(first["detail"], vendor_calls=watch.vendor_calls, note=_PASSED)
     call = watch.culprit(error)

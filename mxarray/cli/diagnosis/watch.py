@@ -9,11 +9,11 @@ import torch
 
 from mxarray.cli import devices
 from mxarray.cli.diagnosis import calls
-from mxarray.core.torch_internals import DispatchMode, Operator, tree_leaves
+from mxarray.core.torch_internals import Observer, Operator, tree_leaves
 
 
-class Watch(DispatchMode):
-    """Enter it with `unnoticed`. Autograd carries the mode to the thread of a backward pass.
+class Watch(Observer):
+    """Autograd carries the mode to the thread of a backward pass.
 
     `announce` gets each call on the device before it starts, in case the process does not survive it.
     """
