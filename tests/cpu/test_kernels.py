@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,6 +89,25 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
     assert compiler._cached_object(text) == code
     monkeypatch.setenv("MXARRAY_CACHE_DIR", str(path / "below a file"))
     assert compiler._cached_object(text) == code
+
+
+@pytest.mark.parametrize("failure", ["write", "rename"])
+def test_a_failed_write_to_the_cache_leaves_no_file(failure, tmp_path, monkeypatch):
+    text, limits = launch.worker_source(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setenv("MXARRAY_CACHE_DIR", str(tmp_path))
+    code = compiler._cached_object(text)
+    (path,) = tmp_path.iterdir()
+    path.unlink()
+    if failure == "rename":
+        path.mkdir()
+    else:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        found = compiler._cached_object(text)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert found == code
+    assert list(tmp_path.iterdir()) == ([path] if failure == "rename" else [])
 
 
 def test_kernels_run_in_a_forked_child():

@@ -6,16 +6,16 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import binding as llvm
 
 from mxarray.primitives.backends.cpu.jit.kernel import ENTRY
 
 _DIGEST = hashlib.sha256().digest_size
-_engines: list[Any] = []  # they own the loaded code
+_engines: list[llvm.ExecutionEngine] = []  # they own the loaded code
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -39,7 +39,7 @@ def host() -> Target:
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The JIT loads ELF objects on Windows too.
@@ -68,6 +68,18 @@ def _cache_directory() -> Path:
     return Path(os.environ.get("MXARRAY_CACHE_DIR") or default)
 
 
+def _write_whole(path: Path, content: bytes) -> None:
+    """Write all of the file or, whatever goes wrong, leave nothing behind."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    except BaseException:
+        os.unlink(temporary)
+        raise
+
+
 def _cached_object(text: str) -> bytes:
     name = hashlib.sha256(f"{host()} {llvm.llvm_version_info} {text}".encode()).hexdigest()
     path = _cache_directory() / f"{name}.kernel"
@@ -78,14 +90,12 @@ def _cached_object(text: str) -> bytes:
     code = object_code(text, host())
     with contextlib.suppress(OSError):  # without a writable cache, each process compiles for itself
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+        _write_whole(path, hashlib.sha256(code).digest() + code)
     return code
 
 
 @functools.cache
-def kernel(source: Callable[..., str], *parameters: Any) -> int:
+def kernel(source: Callable[..., str], *parameters: Hashable) -> int:
     """The address of the kernel that `source(*parameters)` generates."""
     return load(source(*parameters))
 
