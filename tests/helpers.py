@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import mxarray as mx
+from mxarray.primitives.backends.cpu import memory
 
 PRESETS = [mx.mxfp8, mx.mxfp8_e5m2, mx.mxfp6_e2m3, mx.mxfp6_e3m2, mx.mxfp4, mx.mxint8]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -45,9 +46,14 @@ def varied(*shape, dtype=torch.float32, binades=4):
 
 
 def dirty_allocator(*sizes):
-    """Free buffers of these byte sizes full of set bits, which read as NaN in every float type."""
-    buffers = [torch.full((size,), 255, dtype=torch.uint8) for size in sizes for _ in range(16)]
-    buffers.clear()
+    """Free buffers of these byte sizes full of set bits, which read as NaN in every float type.
+
+    They go to torch's allocator and, if large, to the cpu backend's pool. Its scratch space gets set bits too.
+    """
+    buffers = [torch.empty(size, dtype=torch.uint8) for size in sizes for _ in range(16)]
+    buffers += [memory.empty([size], torch.uint8) for size in sizes for _ in range(4)]
+    for buffer in (*buffers, *memory._scratch.buffers.values()):
+        buffer.view(torch.uint8).fill_(255)
 
 
 def assert_equal(actual, expected):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import resource
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,8 @@ from mxarray.primitives.backends.cpu.kernels import (
     rotate,
 )
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
-from tests.helpers import run_python
+from mxarray.primitives.memory import release_memory
+from tests.helpers import dirty_allocator, run_python
 
 AGREE = """
 import torch, mxarray as mx
@@ -213,3 +215,54 @@ def test_memory_beyond_the_idle_limit_is_reused_but_never_adds_to_the_peak(monke
     buffers.clear()
     larger = memory.empty((8 << 20,), torch.uint8)
     assert larger.nbytes == 8 << 20 and not memory._offered
+
+
+def test_dirty_allocator_reaches_the_pool_and_the_scratch_space():
+    release_memory()
+    memory.scratch("test", 4, 4, torch.float32).zero_()
+    dirty_allocator(1 << 20)
+    assert memory.empty([1 << 18], torch.float32).isnan().all()
+    assert memory.scratch("test", 4, 4, torch.float32).isnan().all()
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "int8"])
+def test_results_from_a_dirty_pool_are_zero_where_no_group_is(recipe):
+    x, w, groups = (
+        torch.randn(8192, 128),
+        torch.randn(16, 128, 128),
+        mx.Groups.from_counts([40, *[0] * 14, 3]),
+    )
+    dirty_allocator(x.nbytes, x.numel(), w.nbytes)
+    y, pullback = mx.vjp(lambda x, w: mx.project(x, w, groups, getattr(mx.recipes, recipe)), x, w)
+    dx, dw = pullback(torch.ones_like(y))
+    assert not (y[43:].any() or dx[43:].any() or dw[1:-1].any())
+    assert all(result.isfinite().all() for result in (y, dx, dw))
+
+
+def test_release_memory_unmaps_all_but_what_is_in_use(monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_IDLE", 4 << 20)
+    blocks, take = [], memory._block
+
+    def noted(size):
+        blocks.append(weakref.ref(block := take(size)))
+        return block
+
+    release_memory()
+    monkeypatch.setattr(memory, "_block", noted)
+    live = memory.scratch("live", 1024, 1024, torch.uint8).fill_(7)
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(lambda: memory.scratch("idle", 1024, 1024, torch.uint8).shape).result()
+        assert len([memory.empty([4 << 20], torch.uint8) for _ in range(2)]) == 2
+        assert [block() is not None for block in blocks] == [True] * 4
+        release_memory()
+        assert [block() is not None for block in blocks] == [True, False, False, False]
+    assert live.eq(7).all()
+
+
+def test_release_memory_loads_no_backend():
+    run_python("""
+import sys
+from mxarray.primitives.memory import release_memory
+release_memory()
+assert "mxarray.primitives.backends.cpu" not in sys.modules and "llvmlite" not in sys.modules
+""")

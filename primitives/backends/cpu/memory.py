@@ -64,9 +64,17 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+class _Buffers(dict[tuple[str, torch.dtype], torch.Tensor]):
+    """The scratch space of one thread. Unlike a plain dict, it can be referred to weakly."""
+
+
+_buffers_by_thread: weakref.WeakValueDictionary[int, _Buffers] = weakref.WeakValueDictionary()
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        self.buffers = _Buffers()
+        _buffers_by_thread[id(self.buffers)] = self.buffers
 
 
 _scratch = _Scratch()
@@ -84,3 +92,12 @@ def scratch(name: str, rows: int, columns: int, dtype: torch.dtype) -> torch.Ten
         if buffer.nbytes <= _LARGEST_KEPT:
             _scratch.buffers[name, dtype] = buffer
     return buffer.as_strided((rows, columns), (stride, 1))
+
+
+def release_memory() -> None:
+    """Unmap the pool and every thread's scratch space. A buffer in use lives on through its tensor."""
+    for reference in _buffers_by_thread.valuerefs():
+        if buffers := reference():
+            buffers.clear()  # into the pool
+    _idle.clear()
+    _offered.clear()
