@@ -5,9 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxarray.core import forks
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, parts_of
-from mxarray.core.torch_internals import TreeSpec, is_concrete, tree_flatten, tree_leaves, tree_unflatten
+from mxarray.core.torch_internals import (
+    PyTree,
+    TreeSpec,
+    is_concrete,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.base import Backend
 
@@ -82,7 +90,7 @@ class Primitive:
     def bind(self, context: Context, *operands: Any, **params: Any) -> Tensors:
         operands = tuple([_untracked(operand) for operand in operands])
         if is_concrete(*[tensor for operand in operands for tensor in _tensors(operand)]):
-            return self._run(context, *operands, **params)
+            return self._compute(context, operands, params)
         leaves, tree = tree_flatten(operands)
         present = tuple(leaf is not None for leaf in leaves)
         description = " ".join(f"{self.name} {context.backend.name} {context.check} {params}".split())
@@ -91,9 +99,15 @@ class Primitive:
         results: Tensors = self._operator([leaf for leaf in leaves if leaf is not None], description)
         return results
 
+    def _compute(self, context: Context, operands: Sequence[PyTree], params: dict[str, object]) -> Tensors:
+        if forks.pool_may_be_dead():
+            with forks.one_thread():
+                return self._run(context, *operands, **params)
+        return self._run(context, *operands, **params)
+
     def _kernel(self, tensors: Tensors, description: str) -> Tensors:
         call = _CALLS[description]
-        return self._run(call.context, *call.operands(tensors), **call.params)
+        return self._compute(call.context, call.operands(tensors), call.params)
 
     def _fake(self, tensors: Tensors, description: str) -> Tensors:
         call = _CALLS[description]

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from mxarray.core import forks
 from mxarray.core.dynamo_internals import OBJECTS, call_untraced, pinned, require_dynamo
 from mxarray.core.record import Record, from_key
 from mxarray.core.tensor import QuantizedTensor
@@ -100,6 +101,9 @@ def traceable(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.compiler.is_dynamo_compiling():
+            if forks.pool_may_be_dead():
+                with forks.one_thread():
+                    return function(*args, **kwargs)
             return function(*args, **kwargs)
         require_dynamo()
         call = (function, selection.choice.value, args, kwargs)

@@ -112,17 +112,57 @@ def test_a_failed_write_to_the_cache_leaves_no_file(failure, tmp_path, monkeypat
     assert list(tmp_path.iterdir()) == ([path] if failure == "rename" else [])
 
 
-def test_kernels_run_in_a_forked_child():
-    run_python("""
-import os, signal, torch, mxarray as mx
+FORK = """
+import os, signal, sys, traceback, warnings, torch
 torch.set_num_threads(2)
 x = torch.randn(1024, 1024)
-expected = mx.quantize(x, mx.mxfp8).data.numpy()
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    mx.quantize(x, mx.mxfp4)
-    os._exit(0 if (mx.quantize(x, mx.mxfp8).data.numpy() == expected).all() else 1)
-assert os.waitpid(child, 0)[1] == 0
+x.exp()
+
+def work():
+    import mxarray as mx
+    q = mx.quantize(x, mx.mxfp8, smooth=torch.ones(1024))
+    y = mx.matmul(q, mx.quantize(x[:256].mT, mx.nvfp4, -2))
+    return int(q.data.numpy().sum()), round(float(y[0, 0]), 2)
+
+def in_child(check):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            check()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_forked_child_keeps_all_its_threads():
+    run_python(f"""{FORK}
+import mxarray
+warnings.simplefilter("error", RuntimeWarning)
+
+def check(expected=None):
+    assert expected in (None, work()) and x.exp().isfinite().all() and torch.get_num_threads() == 2
+
+assert "mxarray.primitives.backends.cpu" not in sys.modules
+in_child(lambda: (check(), in_child(check)))
+expected = work()
+in_child(lambda: check(expected))
+check(expected)
+""")
+
+
+def test_a_child_that_is_first_to_import_mxarray_finishes_and_warns():
+    run_python(f"""{FORK}
+def check():
+    with warnings.catch_warnings(record=True) as caught:
+        work()
+    assert any("Import mxarray before forking" in str(warning.message) for warning in caught)
+    assert torch.get_num_threads() == 2
+    in_child(work)
+
+in_child(check)
 """)
 
 

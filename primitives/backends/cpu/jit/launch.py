@@ -3,12 +3,12 @@
 import array
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 
 import torch
 
+from mxarray.core import forks
 from mxarray.core.torch_internals import native_library
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
@@ -18,7 +18,6 @@ Step = tuple[int, Sequence[int]]
 """A kernel's address and its arguments."""
 
 _ELEMENTS_PER_THREAD = 1 << 16
-_PROCESS = os.getpid()
 
 
 def worker_source() -> str:
@@ -75,7 +74,7 @@ def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
     address, work = words.buffer_info()[0], worker()
     if min(threads, tasks, elements // _ELEMENTS_PER_THREAD) < 2:
         work(address)
-    elif os.getpid() == _PROCESS and (parallel := _openmp()):  # OpenMP's threads do not survive a fork
+    elif not forks.pool_may_be_dead() and (parallel := _openmp()):
         parallel(work, address, threads, 0)
     else:
         helpers = [threading.Thread(target=work, args=(address,)) for _ in range(min(threads, tasks) - 1)]
