@@ -2,13 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
 from mxarray.core.tensor import QuantizedTensor, evolve
-from mxarray.core.torch_internals import TreeSpec, is_tracked, tree_flatten, tree_unflatten
+from mxarray.core.torch_internals import (
+    PyTree,
+    TreeSpec,
+    is_tracked,
+    storage_id,
+    tree_flatten,
+    tree_unflatten,
+)
 from mxarray.primitives.backends import selection
+
+T = TypeVar("T")
+Forward: TypeAlias = Callable[[list[PyTree]], tuple[PyTree, PyTree]]
+Backward: TypeAlias = Callable[[PyTree, PyTree], Sequence[torch.Tensor | None]]
 
 
 def is_value(node: object) -> bool:
@@ -28,30 +39,30 @@ def is_wanted(value: object) -> bool:
     return tensor is not None and is_tracked(tensor)
 
 
-def unlinked(value: Any) -> Any:
-    return evolve(value, _link=None) if isinstance(value, QuantizedTensor) else value
+def unlinked(value: T) -> T:
+    return cast(T, evolve(value, _link=None)) if isinstance(value, QuantizedTensor) else value
 
 
 class _Skeleton:
     """A pytree without its tensors, which autograd must own for hooks and version checks to work."""
 
-    def __init__(self, leaves: list[Any], tree: TreeSpec) -> None:
+    def __init__(self, leaves: Sequence[object], tree: TreeSpec) -> None:
         self._tree = tree
         self._others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         self.size = len(leaves) - len(self._others)
 
-    def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def fill(self, tensors: Sequence[torch.Tensor]) -> PyTree:
         rest, count = iter(tensors), self.size + len(self._others)
         leaves = [self._others[i] if i in self._others else next(rest) for i in range(count)]
         return tree_unflatten(leaves, self._tree)
 
 
-def _take_apart(tree: Any) -> tuple[list[torch.Tensor], _Skeleton]:
+def _take_apart(tree: PyTree) -> tuple[list[torch.Tensor], _Skeleton]:
     leaves, spec = tree_flatten(tree)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], _Skeleton(leaves, spec)
 
 
-def _positions(values: Sequence[Any]) -> list[int | None]:
+def _positions(values: Sequence[object]) -> list[int | None]:
     """Where each value's carrier is among the tensors of all of them."""
     positions: list[int | None] = []
     count = 0
@@ -73,14 +84,12 @@ class _Call:
     output_types: list[tuple[torch.Size, torch.dtype, torch.device] | None]
     residuals: _Skeleton
 
-    def __init__(
-        self, name: str, forward: Callable[..., Any], backward: Callable[..., Any], device_type: str
-    ) -> None:
+    def __init__(self, name: str, forward: Forward, backward: Backward, device_type: str) -> None:
         self.name, self.forward, self.backward = name, forward, backward
         self.choice = selection.choice.value
         self._device_type, self._autocast = device_type, _autocast_dtype(device_type)
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         """The autocast state of the forward pass, which gave the residuals and cotangents their dtypes."""
         if _autocast_dtype(self._device_type) == self._autocast:
             return contextlib.nullcontext()
@@ -92,10 +101,25 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
-def _linked(value: Any, batched_like: Callable[[torch.device], torch.Tensor]) -> Any:
+def _linked(value: PyTree, batched_like: Callable[[torch.device], torch.Tensor]) -> PyTree:
     if not isinstance(value, QuantizedTensor):
         return value
     return evolve(value, _link=batched_like(value.device).to(value.dtype).expand(value.shape))
+
+
+def _unshared(outputs: list[PyTree], inputs: Sequence[torch.Tensor]) -> list[PyTree]:
+    """Copy each float output that shares memory with an input, an earlier output or a captured parameter.
+
+    Autograd takes the outputs for new tensors, so it would not see a write through one reach the other.
+    """
+    taken, results = {storage_id(tensor) for tensor in inputs}, []
+    for value in outputs:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            if value.requires_grad or storage_id(value) in taken:
+                value = value.clone()
+            taken.add(storage_id(value))
+        results.append(value)
+    return results
 
 
 class _Rules(torch.autograd.Function):
@@ -110,7 +134,7 @@ class _Rules(torch.autograd.Function):
 
         out, residuals = call.forward([unlinked(value) for value in call.inputs.fill(tensors)])
         values, call.output_tree = tree_flatten(out, is_leaf=is_value)
-        values = [_linked(value, zero) for value in values]
+        values = [_linked(value, zero) for value in _unshared(values, tensors)]
         call.output_positions = _positions(values)
         call.output_types = [None if carrier(v) is None else (v.shape, v.dtype, v.device) for v in values]
         outputs, call.outputs = _take_apart(values)
@@ -177,9 +201,7 @@ class _FirstOrder(torch.autograd.Function):
         )
 
 
-def apply_rules(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any], values: list[Any]
-) -> Any:
+def apply_rules(name: str, forward: Forward, backward: Backward, values: Sequence[object]) -> PyTree:
     """Call `forward(values) -> (out, residuals)` and return `out`.
 
     Autograd later calls `backward(residuals, cotangent)`, which returns a cotangent or None for each value.

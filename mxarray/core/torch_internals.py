@@ -92,6 +92,18 @@ def is_plain_memory(x: object) -> bool:
     return not (x.is_nested or x.is_neg() or x._is_zerotensor()) and x.is_contiguous()
 
 
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for live tensors that are views of one another, also under transforms and tracers."""
+    tensor = _unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A number that changes with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else int(tensor._version)

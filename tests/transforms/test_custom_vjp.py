@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from tests.transforms.helpers import normal, same, saved_tensors, with_rules
+from tests.transforms.helpers import jit, normal, same, saved_tensors, with_rules
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -191,6 +191,30 @@ def test_an_output_may_be_changed_in_place(function):
     x = normal(3, grad=True)
     with_rules(function, lambda _, g: (7 * g,))(x * 1).mul_(2).sum().backward()
     same(x.grad, full(14, x))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x[:], torch.detach], ids=["same", "view", "detached"]
+)
+@pytest.mark.parametrize("stage", [lambda f: f, mx.vmap, jit], ids=["eager", "vmap", "jit"])
+def test_changing_an_output_never_changes_an_input(view, stage):
+    clip_gradient = with_rules(view, lambda _, g: (g.clamp(-0.5, 0.5),))
+    w = torch.tensor([[-1.0, 2.0]], requires_grad=True)
+    stage(lambda w: clip_gradient(w).relu_())(w).sum().backward()
+    assert (w.tolist(), w.grad.tolist()) == ([[-1, 2]], [[0, 0.5]])
+
+
+def test_changing_an_output_changes_neither_another_nor_a_captured_parameter():
+    x, captured = normal(3, grad=True), torch.ones(3, requires_grad=True)
+    first, second, third = with_rules(lambda x: (*(x + 1,) * 2, captured[:]), lambda _, g: (g[0],))(x)
+    first.zero_(), third.zero_()
+    same((second, captured), (x + 1, torch.ones(3)))
+
+
+def test_a_new_output_is_not_copied():
+    made = []
+    y = with_rules(lambda x: made.append(x + 1) or made[0], lambda _, g: (g,))(normal(3, grad=True))
+    assert y.data_ptr() == made[0].data_ptr()
 
 
 def test_tensor_hooks_see_and_change_cotangents(exponential):
