@@ -4,7 +4,7 @@ import sys
 
 
 def release_memory() -> None:
-    """Return to the system the buffers that the `cpu` backend keeps for reuse: freed results and scratch space.
+    """Give the system the memory that the `cpu` backend keeps for reuse: freed results and scratch space.
 
     Live tensors are not affected. Later calls allocate again, so the next one is slower.
     """

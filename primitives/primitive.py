@@ -1,11 +1,12 @@
 """The machinery that makes an operation one opaque step for vmap and torch.compile."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from mxarray.core import forks
+from mxarray.core.errors import check_choice
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, parts_of
 from mxarray.core.torch_internals import (
@@ -14,8 +15,10 @@ from mxarray.core.torch_internals import (
     is_concrete,
     tree_flatten,
     tree_leaves,
+    tree_map,
     tree_unflatten,
 )
+from mxarray.primitives import descriptions
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.base import Backend
 
@@ -39,21 +42,44 @@ class Context(NamedTuple):
             check_ends(self.operation, groups.ends.tolist(), rows)
 
 
+class _VmapInfo(Protocol):
+    batch_size: int
+
+
 class _Call(NamedTuple):
     """All of a call but its tensors."""
 
     context: Context
     tree: TreeSpec
     present: tuple[bool, ...]
-    params: dict[str, Any]
+    params: dict[str, object]
 
-    def operands(self, tensors: Sequence[Any]) -> Any:
+    def operands(self, tensors: Sequence[object]) -> PyTree:
         rest = iter(tensors)
         return tree_unflatten([next(rest) if present else None for present in self.present], self.tree)
 
 
-# A torch operator takes only tensors and plain values, so a call travels as its description.
+# A torch operator takes only tensors and plain values, so a call travels as its description. That is complete
+# in itself. This table spares reading it, and keeps alive any object that it can name only by address.
 _CALLS: dict[str, _Call] = {}
+
+
+def _describe(call: _Call) -> str:
+    operation, backend, check = call.context
+    description = descriptions.write((operation, backend.name, check, call.tree, call.present, call.params))
+    _CALLS[description] = call
+    return description
+
+
+def _described(name: str, description: str) -> _Call:
+    if description not in _CALLS:  # from a program that another process exported
+        try:
+            operation, backend, check, tree, present, params = descriptions.read(description)
+            check_choice(name, "its backend", backend, selection.NAMES)
+        except (TypeError, ValueError) as error:
+            raise RuntimeError(f"{name}: cannot run this call of an exported program: {error}.") from error
+        _CALLS[description] = _Call(Context(operation, selection.load(backend), check), tree, present, params)
+    return _CALLS[description]
 
 
 class Primitive:
@@ -71,7 +97,7 @@ class Primitive:
         name: str,
         run: Callable[..., Tensors],
         shapes: Callable[..., Tensors],
-        fold: Callable[[tuple[Any, ...], list[bool]], tuple[Any, ...] | None] | None = None,
+        fold: Callable[[tuple[PyTree, ...], list[bool]], tuple[PyTree, ...] | None] | None = None,
     ) -> None:
         self.name, self._run, self._shapes, self._fold = name, run, shapes, fold
         _LIBRARY.define(f"{name}(Tensor[] tensors, str call) -> Tensor[]")
@@ -80,23 +106,23 @@ class Primitive:
         torch.library.register_fake(self._operator, self._fake, lib=_LIBRARY)
         torch.library.register_vmap(self._operator, self._vmap, lib=_LIBRARY)
 
-    def context(self, *operands: Any, **params: Any) -> Context:
+    def context(self, *operands: PyTree, **params: object) -> Context:
         backend = selection.select(self.name, operands[0].device, *operands, **params)
         return Context(self.name, backend, selection.choice.value[1])
 
-    def __call__(self, *operands: Any, **params: Any) -> Tensors:
+    def __call__(self, *operands: PyTree, **params: object) -> Tensors:
         return self.bind(self.context(*operands, **params), *operands, **params)
 
-    def bind(self, context: Context, *operands: Any, **params: Any) -> Tensors:
-        operands = tuple([_untracked(operand) for operand in operands])
-        if is_concrete(*[tensor for operand in operands for tensor in _tensors(operand)]):
+    def bind(self, context: Context, *operands: PyTree, **params: object) -> Tensors:
+        operands = tuple([_unlinked(operand) for operand in operands])
+        tensors = _tensors(operands)
+        if any([tensor.requires_grad for tensor in tensors]):
+            operands = tuple([_detached(operand) for operand in operands])
+        if is_concrete(*tensors):
             return self._compute(context, operands, params)
         leaves, tree = tree_flatten(operands)
-        present = tuple(leaf is not None for leaf in leaves)
-        description = " ".join(f"{self.name} {context.backend.name} {context.check} {params}".split())
-        description += " ".join(f" {tree} {present}".split())
-        _CALLS[description] = _Call(context, tree, present, params)
-        results: Tensors = self._operator([leaf for leaf in leaves if leaf is not None], description)
+        call = _Call(context, tree, tuple(leaf is not None for leaf in leaves), params)
+        results: Tensors = self._operator([leaf for leaf in leaves if leaf is not None], _describe(call))
         return results
 
     def _compute(self, context: Context, operands: Sequence[PyTree], params: dict[str, object]) -> Tensors:
@@ -106,15 +132,22 @@ class Primitive:
         return self._run(context, *operands, **params)
 
     def _kernel(self, tensors: Tensors, description: str) -> Tensors:
-        call = _CALLS[description]
+        call = _described(self.name, description)
+        if (wanted := call.context.backend.device_type) not in (None, tensors[0].device.type):
+            raise RuntimeError(
+                f"{self.name}: this call was traced for {wanted} tensors, got them on {tensors[0].device}. "
+                "Export the program on the device that will run it."
+            )
         return self._compute(call.context, call.operands(tensors), call.params)
 
     def _fake(self, tensors: Tensors, description: str) -> Tensors:
-        call = _CALLS[description]
+        call = _described(self.name, description)
         return self._shapes(call.context, *call.operands(tensors), **call.params)
 
-    def _vmap(self, info: Any, in_dims: Any, tensors: Tensors, description: str) -> tuple[Tensors, list[int]]:
-        call, dims = _CALLS[description], in_dims[0]
+    def _vmap(
+        self, info: _VmapInfo, in_dims: tuple[list[int | None], None], tensors: Tensors, description: str
+    ) -> tuple[Tensors, list[int]]:
+        call, dims = _described(self.name, description), in_dims[0]
         moved = [t if dim is None else t.movedim(dim, 0) for t, dim in zip(tensors, dims, strict=True)]
         batched = [_batched(flags) for flags in call.operands([dim is not None for dim in dims])]
         folded = None
@@ -127,7 +160,7 @@ class Primitive:
         return results, [0] * len(results)
 
     def _loop(self, call: _Call, tensors: Tensors, dims: list[int | None], size: int) -> Tensors:
-        def example(pick: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        def example(pick: Callable[[torch.Tensor], torch.Tensor]) -> PyTree:
             return call.operands([t if d is None else pick(t) for t, d in zip(tensors, dims, strict=True)])
 
         if size == 0:
@@ -137,23 +170,33 @@ class Primitive:
         return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def _untracked(operand: Any) -> Any:
-    if isinstance(operand, QuantizedTensor):
-        return operand if operand._link is None else evolve(operand, _link=None)
-    return operand.detach() if isinstance(operand, torch.Tensor) and operand.requires_grad else operand
+def _unlinked(operand: PyTree) -> PyTree:
+    is_linked = isinstance(operand, QuantizedTensor) and operand._link is not None
+    return evolve(operand, _link=None) if is_linked else operand
 
 
-def _tensors(operand: Any) -> Tensors:
+def _detached(operand: PyTree) -> PyTree:
+    """The same pytree, rebuilt only if a tensor in it is tracked."""
+    if isinstance(operand, torch.Tensor):
+        return operand.detach() if operand.requires_grad else operand
+    is_tracked = any([tensor.requires_grad for tensor in _tensors(operand)])
+    return tree_map(_detached, operand) if is_tracked else operand
+
+
+def _tensors(operand: PyTree) -> Tensors:
+    """The leaves but for None. The common kinds of operand take a quicker way than flattening."""
+    if isinstance(operand, torch.Tensor):
+        return [operand]
     if isinstance(operand, QuantizedTensor):
         return [*parts_of(operand).values(), *_tensors(operand.groups)]
     if isinstance(operand, tuple):
         return [tensor for item in operand if item is not None for tensor in _tensors(item)]
     if isinstance(operand, Groups):
         return [operand.ends]
-    return [] if operand is None else [operand]
+    return [] if operand is None else [leaf for leaf in tree_leaves(operand) if leaf is not None]
 
 
-def _batched(flags: Any) -> bool | None:
+def _batched(flags: PyTree) -> bool | None:
     """Whether an operand, whose leaves are flags, is batched. None if only a loop can batch it."""
     groups = flags.groups if isinstance(flags, QuantizedTensor) else flags
     if isinstance(groups, Groups) and groups.ends:

@@ -48,7 +48,7 @@ def varied(*shape, dtype=torch.float32, binades=4):
 def dirty_allocator(*sizes):
     """Free buffers of these byte sizes full of set bits, which read as NaN in every float type.
 
-    They go to torch's allocator and, if large, to the cpu backend's pool. Its scratch space gets set bits too.
+    They go to torch's allocator and, if large, to the cpu backend's pool. Its scratch space is set too.
     """
     buffers = [torch.empty(size, dtype=torch.uint8) for size in sizes for _ in range(16)]
     buffers += [memory.empty([size], torch.uint8) for size in sizes for _ in range(4)]

@@ -17,12 +17,14 @@ from mxarray.core.record import Record, from_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import (
     PyTree,
+    is_exporting,
     register_node,
     specialized,
     tree_map,
     with_specialized_context,
 )
 from mxarray.primitives.backends import selection
+from mxarray.transforms.exporting import forward_only
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,7 +94,7 @@ def _unpack(leaf: object) -> object:
 def _enter(packed: PyTree) -> PyTree:
     function, choice, args, kwargs = tree_map(_unpack, packed, is_leaf=lambda v: isinstance(v, _Constant))
     with selection.backend(*choice):
-        return function(*args, **kwargs)
+        return forward_only(function, args, kwargs) if is_exporting() else function(*args, **kwargs)
 
 
 def traceable(function: Callable[P, T]) -> Callable[P, T]:
@@ -101,6 +103,8 @@ def traceable(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.compiler.is_dynamo_compiling():
+            if is_exporting():
+                return forward_only(function, args, kwargs)
             if forks.pool_may_be_dead():
                 with forks.one_thread():
                     return function(*args, **kwargs)

@@ -41,7 +41,7 @@ _inherited = _IS_GNU and _is_forked()
 
 
 def pool_may_be_dead() -> bool:
-    """Whether a parallel region could hang this thread. In a child, the one that forked has the process's id."""
+    """Whether a parallel region could hang this thread. The one that forked has the child's own id."""
     return _inherited and threading.get_native_id() == os.getpid()
 
 

@@ -53,6 +53,16 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
 
 
+def is_exporting() -> bool:
+    """Whether torch.export is tracing this call, and no `torch.func` transform within the program is."""
+    # Dynamo can fold `is_exporting` to True under plain compiling too.
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and torch.compiler.is_exporting()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
 def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether autograd or any enclosing `torch.func` transform wants a derivative through `tensor`.
 
@@ -68,7 +78,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
         if not (_functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)):
             return False
         tensor = _functorch.get_unwrapped(tensor)
-    return True
+    return not is_exporting()  # an exported program holds only the forward pass
 
 
 def is_concrete(*tensors: torch.Tensor) -> bool:
