@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -11,11 +11,21 @@ from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor
-from mxarray.core.torch_internals import in_forward_mode, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from mxarray.core.torch_internals import (
+    PyTree,
+    TreeSpec,
+    in_forward_mode,
+    is_exporting,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 from mxarray.transforms.autograd import apply_rules, carrier, is_value, is_wanted
 from mxarray.transforms.tracing import traceable
 
 T = TypeVar("T")
+Rule: TypeAlias = Callable[..., PyTree]
 
 
 class _Definition:
@@ -23,9 +33,9 @@ class _Definition:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Rule,
         nondiff: tuple[int, ...],
-        rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
+        rules: tuple[Rule, Rule] | None = None,
         needs_grad: bool = False,
     ) -> None:
         self.function, self.nondiff, self.rules, self.needs_grad = function, nondiff, rules, needs_grad
@@ -60,7 +70,7 @@ class custom_vjp(Generic[T]):
         functools.update_wrapper(self, fn, present, updated=())
         self._definition = _Definition(fn, tuple(nondiff))
 
-    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any], needs_grad: bool = False) -> None:
+    def defvjp(self, fwd: Rule, bwd: Rule, needs_grad: bool = False) -> None:
         """Set the rules: `fwd(*args) -> (out, residuals)`, `bwd(*nondiff, residuals, cotangent) -> tuple`.
 
         `bwd` returns a cotangent for each differentiable argument, in that argument's structure. None
@@ -71,12 +81,14 @@ class custom_vjp(Generic[T]):
         """
         if not (callable(fwd) and callable(bwd)):
             raise TypeError(f"defvjp: needs two functions, got {describe(fwd)} and {describe(bwd)}.")
+        if not isinstance(needs_grad, bool):
+            raise TypeError(f"defvjp: needs_grad must be True or False, got {describe(needs_grad)}.")
         old = self._definition
         self._definition = _Definition(old.function, old.nondiff, (fwd, bwd), needs_grad)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> T:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> T:
         d = self._definition
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or is_exporting():
             result: T = _call_in_graph(d.function, d.nondiff, d.rules, d.needs_grad, args, kwargs)
         else:
             result = _call(d, args, kwargs)
@@ -90,10 +102,15 @@ class _Slot(NamedTuple):
     wanted: bool
 
 
-def _positional(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _positional(
+    definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[PyTree, ...]:
     signature = definition.signature
     if signature is not None and (kwargs or len(args) < len(signature.parameters)):
-        bound = signature.bind(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{definition.name}: {error}. Its signature is {signature}.") from None
         given = set(kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, {name: value for name, value in bound.kwargs.items() if name in given}
@@ -120,13 +137,18 @@ def _is_leaf(node: object) -> bool:
 
 @traceable
 def _call_in_graph(
-    function: Callable[..., Any], nondiff: Any, rules: Any, needs_grad: bool, args: Any, kwargs: Any
-) -> Any:
+    function: Rule,
+    nondiff: tuple[int, ...],
+    rules: tuple[Rule, Rule] | None,
+    needs_grad: bool,
+    args: PyTree,
+    kwargs: PyTree,
+) -> PyTree:
     """A definition made in compiled code is no object yet, so it enters the graph in pieces."""
     return _call(_Definition(function, tuple(map(int, nondiff)), rules, needs_grad), args, kwargs)
 
 
-def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
     name, nondiff = definition.name, definition.nondiff
     if definition.rules is None:
         raise RuntimeError(f"{name}: this custom_vjp has no rules yet. Call .defvjp(fwd, bwd) first.")
@@ -140,7 +162,7 @@ def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     if not any(is_wanted(value) for value in values):
         return definition.function(*args)
 
-    def slot(value: Any) -> _Slot:
+    def slot(value: PyTree) -> _Slot:
         has_shape = is_value(value) or carrier(value) is not None
         return _Slot(value.shape if has_shape else None, is_wanted(value))
 
@@ -151,7 +173,7 @@ def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     needs = tuple(any(slot.wanted for slot in layouts[index][1]) for index in differentiable)
     prefix = (needs,) if definition.needs_grad else ()
 
-    def forward(leaves: list[Any]) -> tuple[Any, Any]:
+    def forward(leaves: list[PyTree]) -> tuple[PyTree, PyTree]:
         given = tree_unflatten(leaves, tree)
         pair = fwd(*prefix, *given)
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -161,7 +183,7 @@ def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
             )
         return pair[0], ([given[index] for index in nondiff], pair[1])
 
-    def backward(saved: Any, cotangent: Any) -> list[torch.Tensor | None]:
+    def backward(saved: PyTree, cotangent: PyTree) -> list[torch.Tensor | None]:
         results = bwd(*prefix, *saved[0], saved[1], cotangent)
         if not isinstance(results, (tuple, list)) or len(results) != len(differentiable):
             raise TypeError(
@@ -181,8 +203,8 @@ def _call(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     return apply_rules(name, forward, backward, values)
 
 
-def _structure(tree: Any) -> str:
-    def show(leaf: Any) -> Any:
+def _structure(tree: PyTree) -> str:
+    def show(leaf: object) -> object:
         shape = leaf.shape if isinstance(leaf, (torch.Tensor, QuantizedTensor, _Slot)) else None
         if shape is None:
             return None if isinstance(leaf, _Slot) else leaf
@@ -195,7 +217,7 @@ def _is_slot(node: object) -> bool:
     return isinstance(node, _Slot)
 
 
-def _match(expected: Any, found: Any) -> list[Any] | None:
+def _match(expected: PyTree, found: PyTree) -> list[PyTree] | None:
     """The leaves of `found` in the order of `expected`, or None if the structures differ."""
     if found is None:
         return [None] * len(tree_leaves(expected, is_leaf=_is_slot))
@@ -215,7 +237,9 @@ def _match(expected: Any, found: Any) -> list[Any] | None:
     return None if any(part is None for part in parts) else [leaf for part in parts for leaf in part or ()]
 
 
-def _checked(subject: str, cotangent: Any, spec: Any, slots: list[_Slot]) -> list[torch.Tensor | None]:
+def _checked(
+    subject: str, cotangent: PyTree, spec: TreeSpec, slots: list[_Slot]
+) -> list[torch.Tensor | None]:
     if cotangent is None:
         return [None] * len(slots)
     expected = tree_unflatten(slots, spec)
@@ -228,7 +252,7 @@ def _checked(subject: str, cotangent: Any, spec: Any, slots: list[_Slot]) -> lis
     return [leaf if slot.wanted else None for slot, leaf in zip(slots, leaves, strict=True)]
 
 
-def _fits(slot: _Slot, leaf: Any) -> bool:
+def _fits(slot: _Slot, leaf: object) -> bool:
     if leaf is None or slot.shape is None:
         return True
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.shape == slot.shape

@@ -6,26 +6,89 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from mxarray.core.dynamo_internals import require_dynamo
+from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, own_axes
-from mxarray.core.torch_internals import tree_leaves, tree_map
+from mxarray.core.torch_internals import PyTree, tree_leaves, tree_map
 from mxarray.transforms.autograd import is_value, unlinked
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _holds_value(tree: Any) -> bool:
+def _holds_value(tree: PyTree) -> bool:
     return any([is_value(leaf) for leaf in tree_leaves(tree, is_leaf=is_value)])
 
 
-def _check_sources(operation: str, tree: Any) -> None:
-    if _holds_value(tree):
+def _check_sources(operation: str, tree: PyTree) -> None:
+    for leaf in tree_leaves(tree, is_leaf=is_value):
+        if is_value(leaf):
+            raise TypeError(
+                f"{operation}: cannot differentiate with respect to a QuantizedTensor. Pass its float source "
+                "and quantize inside the function."
+            )
+        if not (isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
+            raise TypeError(
+                f"{operation}: can differentiate only with respect to floating-point tensors, got "
+                f"{describe(leaf)}. Convert it with torch.as_tensor(value, dtype=torch.float32), or pass it "
+                "as an argument that is not differentiated."
+            )
+
+
+def _check_function(operation: str, fn: object, has_aux: object = False) -> None:
+    if not callable(fn):
+        raise TypeError(f"{operation}: needs a function, got {describe(fn)}. Pass it without calling it.")
+    if not isinstance(has_aux, bool):
+        raise TypeError(f"{operation}: has_aux must be True or False, got {describe(has_aux)}.")
+
+
+def _with_aux(operation: str, result: PyTree) -> tuple[PyTree, PyTree]:
+    if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(
-            f"{operation}: cannot differentiate with respect to a QuantizedTensor. Pass its float source "
-            "and quantize inside the function."
+            f"{operation}: with has_aux=True the function must return (output, aux), got {describe(result)}. "
+            "Return a pair, or leave out has_aux."
         )
+    return result[0], result[1]
+
+
+def _check_argnums(operation: str, chosen: tuple[int, ...], count: int) -> None:
+    if not all([-count <= i < count for i in chosen]):
+        raise ValueError(
+            f"{operation}: argnums must name some of the {count} positional arguments, got {chosen}. "
+            "Pass the arguments to differentiate by position."
+        )
+    if not chosen or len({i % count for i in chosen}) != len(chosen):
+        raise ValueError(f"{operation}: argnums must name at least one argument, each once, got {chosen}.")
+
+
+def _value_and_grad(
+    operation: str, fn: Callable[..., PyTree], argnums: int | tuple[int, ...], has_aux: bool
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    _check_function(operation, fn, has_aux)
+    is_single = not isinstance(argnums, (tuple, list))
+    subject = "argnums" if is_single else "each of argnums"
+    numbers = argnums if isinstance(argnums, (tuple, list)) else (argnums,)
+    chosen = tuple([as_int(operation, subject, number) for number in numbers])
+
+    def scalar(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        result = fn(*args, **kwargs)
+        out = _with_aux(operation, result)[0] if has_aux else result
+        if not (isinstance(out, torch.Tensor) and out.ndim == 0):
+            raise TypeError(
+                f"{operation}: the function must return a scalar tensor, got {describe(out)}. Reduce it with "
+                ".sum(), use mx.vjp, or pass has_aux=True if it returns (scalar, aux)."
+            )
+        return result
+
+    def evaluate(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+        _check_argnums(operation, chosen, len(args))
+        _check_sources(operation, [args[i] for i in chosen])
+        both = torch.func.grad_and_value(scalar, chosen[0] if is_single else chosen, has_aux)
+        gradients, value = both(*args, **kwargs)
+        return value, gradients
+
+    return evaluate
 
 
 def value_and_grad(
@@ -35,23 +98,16 @@ def value_and_grad(
 
     With `has_aux`, `fn` returns `(scalar, aux)`, and so is the value.
     """
-
-    def evaluate(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        chosen = (argnums,) if isinstance(argnums, int) else argnums
-        _check_sources("grad", [args[i] for i in chosen if -len(args) <= i < len(args)])
-        gradients, value = torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
-        return value, gradients
-
-    return evaluate
+    return _value_and_grad("value_and_grad", fn, argnums, has_aux)
 
 
 def grad(
     fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """A function that returns the gradients of the scalar function `fn`, or `(gradients, aux)`."""
-    both = value_and_grad(fn, argnums, has_aux)
+    both = _value_and_grad("grad", fn, argnums, has_aux)
 
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
+    def evaluate(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
@@ -63,17 +119,18 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
 
     The cotangent of a quantized output is a plain tensor of its shape.
     """
+    _check_function("vjp", fn, has_aux)
     _check_sources("vjp", primals)
 
-    def carrier(value: Any) -> Any:
+    def carrier(value: PyTree) -> PyTree:
         if not isinstance(value, QuantizedTensor):
             return value
         if value._link is None:
             return value.data.new_zeros((), dtype=value.dtype).expand(value.shape)
         return value._link
 
-    def split(*args: Any) -> tuple[Any, Any]:
-        out, aux = fn(*args) if has_aux else (fn(*args), ())
+    def split(*args: PyTree) -> tuple[PyTree, PyTree]:
+        out, aux = _with_aux("vjp", fn(*args)) if has_aux else (fn(*args), ())
         return tree_map(carrier, out, is_leaf=is_value), (stop_gradient(out), aux)
 
     carriers, pullback, (out, aux) = torch.func.vjp(split, *primals, has_aux=True)  # type: ignore[misc]
@@ -96,14 +153,21 @@ def _batch_position(name: str, axis: int, q: QuantizedTensor) -> int:
     return position
 
 
-def _in_dims(axis: Any, arg: Any) -> Any:
+def _in_dims(axis: PyTree, arg: PyTree) -> PyTree:
     """`in_dims` for one argument. The examples of a grouped tensor share its one split."""
     if not isinstance(axis, int):
         return tree_map(_in_dims, axis, arg) if axis is not None and _holds_value(arg) else axis
 
-    def expand(value: Any) -> Any:
-        if not isinstance(value, QuantizedTensor):
-            return None if value is None else axis
+    def expand(value: PyTree) -> PyTree:
+        if value is None:
+            return None
+        if not isinstance(value, (torch.Tensor, QuantizedTensor)):
+            raise TypeError(
+                f"vmap: can map only over tensors, got {describe(value)}. Convert it with torch.as_tensor, "
+                "or share it among the examples with None in in_axes."
+            )
+        if isinstance(value, torch.Tensor):
+            return axis
         position = _batch_position("in_axes", axis, value)
         axes = tree_map(lambda _: position, value)
         if value.groups is not None and position >= value.groups.ends.ndim - 1:
@@ -113,7 +177,7 @@ def _in_dims(axis: Any, arg: Any) -> Any:
     return tree_map(expand, arg, is_leaf=is_value)
 
 
-def _check_out_axes(axis: Any, out: Any) -> None:
+def _check_out_axes(axis: PyTree, out: PyTree) -> None:
     if axis in (0, None) or not _holds_value(out):
         return
     if not isinstance(axis, int):
@@ -124,10 +188,21 @@ def _check_out_axes(axis: Any, out: Any) -> None:
             raise ValueError(f"vmap: out_axes must be 0 for a grouped tensor, got {axis}.")
 
 
+def _check_axes(name: str, axes: PyTree) -> None:
+    for axis in tree_leaves(axes):
+        if axis is not None and (isinstance(axis, bool) or not isinstance(axis, int)):
+            raise TypeError(
+                f"vmap: {name} must be an integer, None, or a pytree of them, got {describe(axis)}."
+            )
+
+
 def vmap(fn: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., T]:
     """Map `fn` over an axis of its arguments. An axis of None shares that argument among the examples."""
+    _check_function("vmap", fn)
+    _check_axes("in_axes", in_axes)
+    _check_axes("out_axes", out_axes)
 
-    def evaluate(*args: Any, **kwargs: Any) -> T:
+    def evaluate(*args: PyTree, **kwargs: PyTree) -> T:
         axes = in_axes if isinstance(in_axes, (tuple, list)) else (in_axes,) * len(args)
         if len(axes) != len(args):
             raise ValueError(
@@ -146,12 +221,13 @@ def jit(fn: Callable[P, T], **options: Any) -> Callable[P, T]:
 
     Dynamo cannot trace `@` on a quantized tensor, so write `mx.matmul` in `fn`.
     """
+    _check_function("jit", fn)
     require_dynamo()
     compiled: Callable[P, T] = torch.compile(fn, **{"fullgraph": True, **options})
     return compiled
 
 
-def _stopped(value: Any) -> Any:
+def _stopped(value: PyTree) -> PyTree:
     return value.detach() if isinstance(value, torch.Tensor) else unlinked(value)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from tests.transforms.helpers import close, jit, normal, pull, same
+from tests.transforms.helpers import close, jit, normal, pull, same, with_rules
 
 COUNTS = torch.tensor([[2, 0, 3], [0, 6, 0], [1, 1, 1]])
 
@@ -155,3 +155,40 @@ def test_vmap_refuses_axes_that_would_split_a_quantized_tensor():
         mx.vmap(mx.dequantize, 3)(encode(normal(2, 2, 32)))
     with pytest.raises(ValueError, match="an entry for each of 1 arguments"):
         mx.vmap(encode, (0, 0))(normal(2, 32))
+
+
+X = torch.ones(3)
+MISTAKES = {
+    "argnums is text": (lambda: mx.grad(torch.sum, "0"), "grad: argnums must be an integer, got '0'"),
+    "argnums is a bool": (lambda: mx.value_and_grad(torch.sum, True), "value_and_grad: argnums must be an"),
+    "argnums holds a float": (lambda: mx.grad(torch.sum, (0, 1.0)), "grad: each of argnums must be an"),
+    "argnums is too large": (lambda: mx.grad(torch.sum, 1)(X), "grad: argnums must name some of the 1"),
+    "only keywords": (lambda: mx.grad(torch.sum)(input=X), "grad: .* by position"),
+    "argnums is empty": (lambda: mx.grad(torch.sum, ())(X), "grad: argnums must name at least one"),
+    "argnums repeats": (lambda: mx.grad(torch.dot, (1, -1))(X, X), "grad: .* each once"),
+    "has_aux is text": (lambda: mx.grad(torch.sum, has_aux="no"), "grad: has_aux must be True or False"),
+    "no aux": (lambda: mx.grad(torch.sum, has_aux=True)(X), r"grad: .* must return \(output, aux\)"),
+    "no aux in vjp": (lambda: mx.vjp(torch.sin, X[:2], has_aux=True), r"vjp: .* return \(output, aux\)"),
+    "no scalar": (lambda: mx.grad(torch.sin)(X), r"grad: .* scalar tensor, got .* shape \(3,\)"),
+    "a number": (lambda: mx.grad(torch.sin)(1.0), "grad: .* floating-point tensors, got 1.0"),
+    "integers": (lambda: mx.vjp(torch.sin, X.long()), "vjp: .* floating-point tensors, got a int64"),
+    "an array": (lambda: mx.grad(torch.sum)(X.numpy()), "grad: .* ndarray. Convert"),
+    "a mapped array": (lambda: mx.vmap(torch.sin)(X.numpy()), "vmap: can map only over tensors"),
+    "in_axes is text": (lambda: mx.vmap(torch.sin, "0"), "vmap: in_axes must be an integer"),
+    "out_axes holds a float": (lambda: mx.vmap(torch.sin, 0, (0.0,)), "vmap: out_axes must be an integer"),
+    "needs_grad is text": (lambda: mx.custom_vjp(abs).defvjp(abs, abs, "no"), "defvjp: needs_grad must be"),
+    "a missing argument": (lambda: with_rules(encode, abs)(), "encode: missing a required argument"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_refused_by_name(name):
+    call, message = MISTAKES[name]
+    with pytest.raises((TypeError, ValueError), match=f"^{message}"):
+        call()
+
+
+@pytest.mark.parametrize("name", ["grad", "value_and_grad", "vjp", "vmap", "jit"])
+def test_a_transform_needs_a_function(name):
+    with pytest.raises(TypeError, match=f"^{name}: needs a function"):
+        getattr(mx, name)(X)
