@@ -1,6 +1,7 @@
-"""Imports torch so that a torch_npu without CANN costs a warning, not the process.
+"""What must happen before the rest of the package is imported.
 
-Torch imports every installed device extension, and fails if one does. Imported first by the package.
+Torch imports every installed device extension, and fails if one does. It is imported here so that a torch_npu
+without CANN costs a warning, not the process.
 """
 
 import importlib
@@ -34,3 +35,8 @@ def _import_torch() -> None:
 
 if "torch" not in sys.modules and _SWITCH not in os.environ and importlib.util.find_spec("torch_npu"):
     _import_torch()
+
+# In a checkout without symbolic links, `primitives` and `transforms` lie only beside the package.
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+if not os.path.isdir(os.path.join(_PACKAGE, "primitives")):
+    sys.modules["mxarray"].__path__.append(os.path.dirname(_PACKAGE))
