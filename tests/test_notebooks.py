@@ -9,14 +9,28 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
+def shown(notebook):
+    """What kinds of output each code cell shows. Their numbers may depend on the machine."""
+    return [
+        {kind for out in cell.outputs for kind in out.get("data", [out.get("name")])} - {"stderr"}
+        for cell in notebook.cells
+        if cell.cell_type == "code"
+    ]
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_notebook_runs(path, tmp_path):
+def test_notebook_runs_and_shows_what_was_saved(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
+    saved = shown(notebook)
+    for cell in notebook.cells:
+        cell.get("outputs", []).clear()  # or a cell that is skipped would pass
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert any(cell.outputs for cell in cells)
+    assert any(saved) and shown(notebook) == saved
+    errors = [
+        out.text for cell in notebook.cells for out in cell.get("outputs", []) if out.get("name") == "stderr"
+    ]
+    assert not [text for text in errors if "Warning" in text]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import mxarray as mx
-from tests.helpers import round_to, spans
+from tests.helpers import magnitudes, round_to, spans
 
 PLAIN = mx.Dot(None, None)
 NVIDIA_SIGNS = [-1 if 0xD7E8 >> bit & 1 else 1 for bit in range(16)]
 STOCHASTIC = mx.Quantizer(mx.nvfp4, rounding="stochastic")
 HEADROOM = STOCHASTIC.replace(target_max=6 * 16 / 17)
 EDEN_TARGET = 6 * 16 / 17 / 0.93
-EDEN = mx.Eden(mx.Quantizer(mx.nvfp4, target_max=EDEN_TARGET, scale_max=256), 128)
+EDEN = mx.recipes.quartet2.dgrad.lhs
 
 
 def measure(quantizer, rotated):
@@ -95,6 +95,14 @@ def fp4(x):
     return torch.from_numpy(round_to(mx.e2m1, x.numpy()))
 
 
+def stochastic_fp4(x):
+    grid = torch.from_numpy(magnitudes(mx.e2m1))
+    size = x.abs().clamp(max=6)
+    upper = torch.searchsorted(grid, size).clamp(min=1)
+    below, above = grid[upper - 1], grid[upper]
+    return x.sign() * torch.where(torch.rand_like(x) * (above - below) < size - below, above, below)
+
+
 def e4m3(x):
     return torch.from_numpy(round_to(mx.e4m3, x.numpy()))
 
@@ -105,12 +113,12 @@ def hadamard(x, size, signs=None):
     return (x.unflatten(1, (-1, size)) @ torch.tensor(matrix).double()).flatten(1) / size**0.5
 
 
-def nvfp4(x, height=1, targets=(6,)):
+def nvfp4(x, height=1, targets=(6,), rounding=fp4):
     """Each block's largest value is aimed at whichever target leaves the least squared error."""
     blocks = x.reshape(-1, height, x.shape[1] // 16, 16)
     unit = x.abs().max() / (6 * (448 if len(targets) == 1 else 256))
     scales = torch.stack([e4m3(blocks.abs().amax((1, 3), True) / (t * unit)) * unit for t in targets])
-    candidates = fp4(blocks / scales) * scales
+    candidates = rounding(blocks / scales) * scales
     best = (candidates - blocks).square().sum((2, 4), True).argmin(0, True)
     return candidates.take_along_dim(best, 0).reshape(x.shape)
 
@@ -189,16 +197,54 @@ def test_eden_rounds_the_corrected_scales_to_a_neighbour_without_bias():
     assert (draws.mean(0) - expected).norm() / expected.norm() < 0.003
 
 
-def test_the_random_parts_have_the_authors_settings():
-    recipes = mx.recipes
-    three_quarters = mx.Quantizer(mx.mxfp4, "floor", "stochastic", prescale=0.75)
-    for recipe, quantizer, size in [
-        (recipes.mxfp4_unbiased, three_quarters, 64),
-        (recipes.quartet, three_quarters, 32),
-        (recipes.quartet2, EDEN, 128),
-    ]:
-        assert recipe.dgrad == recipe.wgrad == mx.Dot(quantizer, quantizer, mx.Hadamard(size, "keyed"))
-    assert recipes.nvfp4.dgrad.lhs == recipes.nvfp4.wgrad.rhs == STOCHASTIC
-    four_over_six = recipes.nvfp4_four_over_six
-    assert four_over_six.dgrad.lhs == four_over_six.wgrad.rhs
-    assert four_over_six.dgrad.lhs == mx.Quantizer(mx.nvfp4, "four_over_six", "stochastic")
+def unclipped_mxfp4(x):
+    """Algorithm 2 of Training LLMs with MXFP4, which Quartet's backward pass uses too."""
+    blocks = x.unflatten(1, (-1, 32))
+    scales = (blocks.abs().amax(2, True).log2().floor() - 2).exp2()
+    return (stochastic_fp4(0.75 * blocks / scales) * scales / 0.75).flatten(1)
+
+
+def squared_error(found, exact):
+    return float((found - exact).square().sum() / exact.square().sum())
+
+
+def noise_of(quantize):
+    x = torch.randn(1024, 256).double()
+    return squared_error(quantize(x), x)
+
+
+# The noise of each random operand adds to that of their product.
+NOISE = {
+    "nvfp4": lambda: noise_of(lambda x: nvfp4(x, rounding=stochastic_fp4)),
+    "nvfp4_four_over_six": lambda: noise_of(lambda x: nvfp4(x, 1, (6, 4), stochastic_fp4)),
+    "mxfp4_unbiased": lambda: 2 * noise_of(unclipped_mxfp4),
+    "quartet": lambda: 2 * noise_of(unclipped_mxfp4),
+    "quartet2": lambda: 2 * FIGURES["eden"][2] / 1e3,
+}
+
+
+def gradients(name, x, w, dy, seed=0):
+    recipe, key = getattr(mx.recipes, name), mx.random.key(seed)
+    return mx.vjp(lambda x, w: mx.project(x, w, None, recipe, key), x, w)[1](dy)
+
+
+@pytest.mark.parametrize("name", NOISE)
+def test_the_gradients_are_as_noisy_as_the_authors(name):
+    x, w, dy = torch.randn(3, 256, 256)
+    exact, noise = STEPS[name](x.double(), w.double(), dy.double())[1:], NOISE[name]()
+    for first, second, expected in zip(
+        *[gradients(name, x, w, dy, seed) for seed in (0, 1)], exact, strict=True
+    ):
+        assert squared_error(first, expected) == pytest.approx(noise, rel=0.05)
+        assert squared_error(first, second) > noise  # another key gives other noise
+
+
+@pytest.mark.parametrize(("name", "size"), [("mxfp4_unbiased", 64), ("quartet", 32), ("quartet2", 128)])
+def test_noise_spreads_as_far_as_the_authors_rotation(name, size):
+    """Only the first 16 summed positions have a cotangent. Others add noise if a rotation mixes them in."""
+    dy = torch.nn.functional.pad(torch.randn(16, 16), (0, 240, 0, 240))
+    # Each 32 features meet one run of 16 summed positions.
+    w = torch.block_diag(*torch.randn(16, 32, 16))
+    dx, dw = gradients(name, w.T, w, dy)
+    for by_feature in (dx.T, dw):
+        assert by_feature.reshape(16, -1).any(1).tolist() == [start < size for start in range(0, 256, 16)]

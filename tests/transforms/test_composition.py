@@ -75,7 +75,9 @@ def by_vjp(layer):
 
 def by_jacrev(layer):
     def run(x, w, g):
-        return layer(x, w), *[torch.tensordot(g, j) for j in torch.func.jacrev(layer, (0, 1))(x, w)]
+        # Of two outputs only, since a primitive may compile one call for each.
+        jacobians = torch.func.jacrev(lambda x, w: layer(x, w)[3, :2], (0, 1))(x, w)
+        return layer(x, w), *[torch.tensordot(g[3, :2], jacobian, 1) for jacobian in jacobians]
 
     return run
 
