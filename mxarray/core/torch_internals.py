@@ -1,7 +1,7 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -19,9 +19,22 @@ tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-register_node = _pytree.register_pytree_node
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def register_node(
+    cls: type[T],
+    flatten: Callable[[T], tuple[list[PyTree], object]],
+    unflatten: Callable[[Iterable[PyTree], Any], T],
+) -> None:
+    """Make `cls` a pytree node. torch.export also needs a path to each child, which is its position."""
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[_pytree.KeyEntry, PyTree]], object]:
+        children, context = flatten(node)
+        return [(_pytree.SequenceKey(i), child) for i, child in enumerate(children)], context
+
+    _pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
 
 
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
