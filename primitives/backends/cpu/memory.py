@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ import torch
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 64 << 20
 _MOST_IDLE = 512 << 20
+# A Python built against old headers, as conda's is, lacks the name although Linux has the advice.
+_MADV_FREE: int = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else -1)
 
 # Oldest first. A finalizer may run on any thread at any time, so only single list operations touch them.
 _idle: list[mmap.mmap] = []
@@ -26,7 +29,7 @@ def _release(block: mmap.mmap) -> None:
         while sum(map(len, _idle[:])) > _MOST_IDLE:
             surplus = _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
             with contextlib.suppress(AttributeError, OSError):  # a system without this advice unmaps it
-                surplus.madvise(mmap.MADV_FREE)
+                surplus.madvise(_MADV_FREE)
                 _offered.append(surplus)
 
 
