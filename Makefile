@@ -3,20 +3,47 @@ TORCH ?= torch==2.13.0
 TORCH_NPU ?= torch-npu==2.13.0
 BIN := .venv/bin
 
+# For `test-versions`. Delete the folder to move on to a newer torch.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
+VERSIONS ?= .venv-versions
+
 # The dev install compiles nothing, so each module must be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-npu torch-npu lint
+.PHONY: demo test test-quick test-versions test-npu torch-npu lint
 
 demo: .venv/.runtime
 	$(BIN)/mxarray compare
 
 # Two test processes run at once, and their OpenMP threads would spin against each other.
-test test-npu: export OMP_NUM_THREADS = 1
+test test-quick test-versions test-npu: export OMP_NUM_THREADS = 1
 
 test: .venv/.dev torch-npu
 	$(BIN)/pytest -n 2 --dist worksteal
 	$(MAKE) -j 2 --output-sync test-npu
+
+# Two cases of every test that is not slow. tests/conftest.py says which are.
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal --quick
+
+# Not part of CI. These tests need only the `test` extra, and hold what depends on torch's internals.
+VERSION_TESTS ?= tests/core tests/cpu tests/files tests/releases tests/transforms tests/test_nn.py tests/test_projection.py
+
+test-versions: test-version-oldest test-version-newest
+
+test-version-%: $(VERSIONS)/%/.installed
+	$(<D)/bin/python -c "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
+	$(<D)/bin/python -m pytest -n 2 --dist worksteal --quick --with-slow $(VERSION_TESTS)
+
+$(VERSIONS)/oldest/.installed: WITH_PYTHON = $(OLDEST_PYTHON)
+$(VERSIONS)/oldest/.installed: WITH_TORCH = torch==2.9.1
+$(VERSIONS)/newest/.installed: WITH_PYTHON = $(NEWEST_PYTHON)
+$(VERSIONS)/newest/.installed: WITH_TORCH = torch
+$(VERSIONS)/oldest/.installed $(VERSIONS)/newest/.installed: pyproject.toml
+	test -d $(@D) || $(WITH_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile "$(WITH_TORCH)" --editable ".[test]"
+	touch $@
 
 # The real torch_npu on a stand-in for CANN. A process can imitate only one chip and release.
 test-npu: test-npu-950 test-npu-A2 test-old-cann-950 test-old-cann-A2

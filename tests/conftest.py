@@ -1,5 +1,7 @@
+import collections
 import gc
 import sys
+import zlib
 
 import hypothesis
 import pytest
@@ -17,6 +19,51 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("thorough", hypothesis.settings.get_profile("quick"), max_examples=2000)
 hypothesis.settings.load_profile("quick")  # --hypothesis-profile=thorough overrides this
+
+
+QUICK_CASES = 2
+# What `--quick` leaves out besides the tests marked `slow`, as prefixes of test ids. A whole file that is
+# listed here is not even imported.
+SLOW = (
+    "tests/cuda/",
+    "tests/distributed/",
+    "tests/primitives/test_scaled_formats.py::test_the_scale_is_a_float32_quotient",
+    "tests/primitives/test_stochastic_and_two_level.py::test_a_keyed_recipe_repeats",
+    "tests/test_cli.py::test_default_run",
+    "tests/test_cli.py::test_exit_status_reaches",
+    "tests/test_compare_model.py",
+    "tests/test_notebooks.py",
+    "tests/test_packaging.py",
+    "tests/test_verify.py",
+)
+
+
+def pytest_addoption(parser):
+    text = f"run a cross-section: no slow tests, and {QUICK_CASES} cases of each other test"
+    parser.addoption("--quick", action="store_true", help=text)
+    parser.addoption("--with-slow", action="store_true", help="with --quick, take cases of slow tests too")
+
+
+def pytest_ignore_collect(collection_path, config):
+    skips_slow = config.getoption("quick") and not config.getoption("with_slow")
+    if skips_slow and collection_path.is_relative_to(config.rootpath):
+        return collection_path.relative_to(config.rootpath).as_posix().startswith(SLOW) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """The cases are picked by a hash of their ids, so that different tests take different formats."""
+    if not config.getoption("quick"):
+        return
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        if config.getoption("with_slow") or not (
+            item.get_closest_marker("slow") or item.nodeid.startswith(SLOW)
+        ):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for group in cases.values() for item in group[:QUICK_CASES]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():

@@ -70,6 +70,7 @@ AVERAGED = {
 
 
 @pytest.mark.parametrize("name", AVERAGED)
+@pytest.mark.slow
 def test_four_times_the_keys_halve_the_error_unless_biased(name):
     recipe, against, keys, biased = AVERAGED[name]
     check = mx.check_vjp(recipe, torch.randn(128, 64), torch.randn(64, 128), against=against, keys=keys)

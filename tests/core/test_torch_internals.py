@@ -93,6 +93,7 @@ def test_only_an_observer_leaves_tensors_concrete(base, concrete):
     assert ("mxarray" not in seen) == concrete
 
 
+@pytest.mark.slow
 def test_eager_code_runs_without_dynamo():
     run_python("""
 import sys, torch

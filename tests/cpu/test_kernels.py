@@ -40,12 +40,14 @@ with mx.backend("cpu"):
 """
 
 
+@pytest.mark.slow
 def test_bytes_are_equal_without_avx512():
     code = AGREE.format(dtype="float16", formats="(mx.mxfp8, mx.mxfp6_e3m2, mx.mxfp4, mx.mxint8)")
     code += "from mxarray.primitives.backends.cpu.jit.compiler import host\nassert not host().has('avx512f')"
     run_python(code, ATEN_CPU_CAPABILITY="avx2")
 
 
+@pytest.mark.slow
 def test_integer_sums_are_exact_when_only_onednn_is_held_to_avx2():
     code = """
 import torch, mxarray as mx
@@ -137,6 +139,7 @@ def in_child(check):
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_all_its_threads():
     run_python(f"""{FORK}
 import mxarray
@@ -153,6 +156,7 @@ check(expected)
 """)
 
 
+@pytest.mark.slow
 def test_a_child_that_is_first_to_import_mxarray_finishes_and_warns():
     run_python(f"""{FORK}
 def check():
@@ -167,6 +171,7 @@ in_child(check)
 
 
 @pytest.mark.parametrize("openmp", [True, False])
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count(openmp, monkeypatch):
     if not openmp:
         monkeypatch.setattr(launch, "_openmp", lambda: None)
@@ -299,6 +304,7 @@ def test_release_memory_unmaps_all_but_what_is_in_use(monkeypatch):
     assert live.eq(7).all()
 
 
+@pytest.mark.slow
 def test_release_memory_loads_no_backend():
     run_python("""
 import sys

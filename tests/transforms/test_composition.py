@@ -240,6 +240,7 @@ def test_autocast_does_not_change_the_library_s_products(compiled):
             same(pull(jit(layer) if compiled else layer, g, x, w), expected)
 
 
+@pytest.mark.slow
 def test_vmap_of_grad_under_inductor():
     x, w, g = inputs(2)
     run = mx.vmap(by_vjp(LAYERS["project"]))

@@ -31,6 +31,7 @@ class Calling(torch.nn.Module):
         return self.function(x, self.weight, *rest)
 
 
+@pytest.mark.slow
 def test_a_saved_linear_runs_in_a_new_process(tmp_path):
     layer, inputs = mx.nn.Linear(64, 32), [normal(tokens, 64) for tokens in TOKENS]
     torch.export.save(export(layer), tmp_path / "layer.pt2")

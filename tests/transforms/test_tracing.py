@@ -48,6 +48,7 @@ def test_recipes(data, kind, origin):
     same(pull(run, g, x, w), expected)
 
 
+@pytest.mark.slow
 def test_another_recipe_is_never_mistaken_for_the_last(data):
     x, w, _, groups = data
     run = jit(mx.project)
@@ -75,6 +76,7 @@ def test_quantized_values_go_in_and_come_out(data):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow
 def test_another_quantized_value_is_never_mistaken_for_the_last(dynamic):
     encode, decode = jit(mx.quantize, dynamic=dynamic), jit(mx.dequantize, dynamic=dynamic)
     for columns, block, axis in ((33, 32, -1), (34, 16, -2), (37, 16, -2)):
@@ -82,6 +84,7 @@ def test_another_quantized_value_is_never_mistaken_for_the_last(dynamic):
         same(decode(encode(*args)), mx.dequantize(mx.quantize(*args)))
 
 
+@pytest.mark.slow
 def test_another_prepared_weight_is_never_mistaken_for_the_last():
     run, x = jit(mx.project), normal(2, 32)
     for block in (32, 16):
@@ -98,6 +101,7 @@ def test_the_matmul_operator_runs_outside_the_graph():
     same(pull(jit(run, fullgraph=False), g, x), pull(run, g, x))
 
 
+@pytest.mark.slow
 def test_methods_and_constructors_work_inside():
     def run(x):
         q = mx.quantize(x, mx.Format(mx.e2m1))
@@ -109,6 +113,7 @@ def test_methods_and_constructors_work_inside():
 
 
 @pytest.mark.parametrize("origin", ["passed in", "built inside"])
+@pytest.mark.slow
 def test_prepared_weights(data, origin):
     x, w, g, groups = data
     recipe = mx.recipes.mxfp8.replace(dgrad=mx.Dot(scaled, scaled))
