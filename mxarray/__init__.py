@@ -58,6 +58,7 @@ from mxarray.mla.prolog import mla_prolog
 from mxarray.mla.weights import MLAWeights
 from mxarray.primitives.backends.selection import backend
 from mxarray.primitives.layouts import portable as _portable
+from mxarray.primitives.memory import release_memory
 from mxarray.routing import combine, dispatch
 from mxarray.testing.check_vjp import check_vjp
 from mxarray.training.clipping import clipped
@@ -154,6 +155,7 @@ __all__ = [
     "random",
     "reblock",
     "recipes",
+    "release_memory",
     "save",
     "stop_gradient",
     "to_layout",

@@ -1,27 +1,79 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import ctypes
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._C import _functorch
 from torch.utils import _python_dispatch, _pytree
 
+T = TypeVar("T")
+
+PyTree: TypeAlias = Any
+"""Nested containers and registered nodes, whose type Python cannot spell."""
+
+Operator = torch._ops.OpOverload
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-register_node = _pytree.register_pytree_node
-grouped_mm = torch._grouped_mm
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def register_node(
+    cls: type[T],
+    flatten: Callable[[T], tuple[list[PyTree], object]],
+    unflatten: Callable[[Iterable[PyTree], Any], T],
+) -> None:
+    """Make `cls` a pytree node. torch.export also needs a path to each child, which is its position."""
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[_pytree.KeyEntry, PyTree]], object]:
+        children, context = flatten(node)
+        return [(_pytree.SequenceKey(i), child) for i, child in enumerate(children)], context
+
+    _pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+
+
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(a, b, offs=offs)
+
+
+def int_mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The int32 product of two int8 matrices."""
+    return torch._int_mm(a, b, out=out)
+
+
+def native_library() -> ctypes.CDLL:
+    """Torch's extension module, through which the libraries that it links can be reached."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def split_spec(spec: TreeSpec) -> tuple[object, object, list[TreeSpec]]:
+    """The type of the root, which is None for a leaf, its static context, and its children."""
+    children = spec.children() if hasattr(spec, "children") else spec.children_specs  # torch 2.9
+    return spec.type, spec.context, children
+
+
+def join_spec(kind: object, context: object, children: Sequence[TreeSpec]) -> TreeSpec:
+    return tree_flatten(0)[1] if kind is None else TreeSpec(kind, context, list(children))
 
 
 def in_forward_mode() -> bool:
     """Whether tangents are being propagated, which `torch.no_grad` does not stop."""
     return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is tracing this call, and no `torch.func` transform within the program is."""
+    # Dynamo can fold `is_exporting` to True under plain compiling too.
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and torch.compiler.is_exporting()
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
@@ -39,12 +91,16 @@ def is_tracked(tensor: torch.Tensor) -> bool:
         if not (_functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor)):
             return False
         tensor = _functorch.get_unwrapped(tensor)
-    return True
+    return not is_exporting()  # an exported program holds only the forward pass
 
 
 def is_concrete(*tensors: torch.Tensor) -> bool:
-    """Whether the tensors are real memory that no transform, tracer or dispatch mode is watching."""
-    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+    """Whether the tensors are real memory that no transform, tracer or mode but an `Observer` is watching."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if torch._C._len_torch_dispatch_stack() and not all(
+        isinstance(mode, Observer) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    ):
         return False
     for t in tensors:
         if type(t) not in _PLAIN_TYPES or not torch._C._has_storage(t) or t.is_meta:
@@ -59,12 +115,24 @@ def is_plain_memory(x: object) -> bool:
     return not (x.is_nested or x.is_neg() or x._is_zerotensor()) and x.is_contiguous()
 
 
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for live tensors that are views of one another, also under transforms and tracers."""
+    tensor = _unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A number that changes with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def schema_of(operator: Any) -> str:
+def schema_of(operator: torch._ops.OpOverloadPacket) -> str:
     return str(operator.default._schema)
 
 
@@ -84,25 +152,27 @@ def specialized(value: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
 
 
-def with_specialized_context(node: Any) -> Any:
+def with_specialized_context(node: T) -> T:
     """A copy of a pytree node in which the numbers of the static fields are fixed."""
     rules = _pytree.SUPPORTED_NODES[type(node)]
     children, context = rules.flatten_fn(node)
-    return rules.unflatten_fn(children, specialized(context))
+    result: T = rules.unflatten_fn(children, specialized(context))
+    return result
 
 
-Operator = torch._ops.OpOverload
+class Observer(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode for eager code that only observes, and that `is_concrete` therefore exempts.
 
-
-class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A mode for eager code, which spares the seconds that importing Dynamo takes."""
+    The library makes the very calls that it makes without a mode. Under any other mode it wraps them in its
+    opaque operators, and keeps NZ tiles as ordinary bytes.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return False  # spares the seconds that importing Dynamo takes
 
 
 def named_arguments(
@@ -113,22 +183,6 @@ def named_arguments(
         parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
         for i, parameter in enumerate(operator._schema.arguments)
     }
-
-
-@contextlib.contextmanager
-def unnoticed(mode: DispatchMode) -> Iterator[None]:
-    """Enter a mode that only observes, and hide it from `is_concrete` in every thread.
-
-    The library then makes the very calls that it makes without a mode. Otherwise it would wrap them in its
-    opaque operators, and keep NZ tiles as ordinary bytes.
-    """
-    depth = torch._C._len_torch_dispatch_stack
-    with mode:
-        torch._C._len_torch_dispatch_stack = lambda: max(depth() - 1, 0)
-        try:
-            yield
-        finally:
-            torch._C._len_torch_dispatch_stack = depth
 
 
 def running_autograd_node() -> str | None:

@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import resource
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,7 +23,8 @@ from mxarray.primitives.backends.cpu.kernels import (
     rotate,
 )
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
-from tests.helpers import run_python
+from mxarray.primitives.memory import release_memory
+from tests.helpers import dirty_allocator, run_python
 
 AGREE = """
 import torch, mxarray as mx
@@ -37,12 +40,14 @@ with mx.backend("cpu"):
 """
 
 
+@pytest.mark.slow
 def test_bytes_are_equal_without_avx512():
     code = AGREE.format(dtype="float16", formats="(mx.mxfp8, mx.mxfp6_e3m2, mx.mxfp4, mx.mxint8)")
     code += "from mxarray.primitives.backends.cpu.jit.compiler import host\nassert not host().has('avx512f')"
     run_python(code, ATEN_CPU_CAPABILITY="avx2")
 
 
+@pytest.mark.slow
 def test_integer_sums_are_exact_when_only_onednn_is_held_to_avx2():
     code = """
 import torch, mxarray as mx
@@ -90,21 +95,83 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
     assert compiler._cached_object(text) == code
 
 
-def test_kernels_run_in_a_forked_child():
-    run_python("""
-import os, signal, torch, mxarray as mx
+@pytest.mark.parametrize("failure", ["write", "rename"])
+def test_a_failed_write_to_the_cache_leaves_no_file(failure, tmp_path, monkeypatch):
+    text, limits = launch.worker_source(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setenv("MXARRAY_CACHE_DIR", str(tmp_path))
+    code = compiler._cached_object(text)
+    (path,) = tmp_path.iterdir()
+    path.unlink()
+    if failure == "rename":
+        path.mkdir()
+    else:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        found = compiler._cached_object(text)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert found == code
+    assert list(tmp_path.iterdir()) == ([path] if failure == "rename" else [])
+
+
+FORK = """
+import os, signal, sys, traceback, warnings, torch
 torch.set_num_threads(2)
 x = torch.randn(1024, 1024)
-expected = mx.quantize(x, mx.mxfp8).data.numpy()
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    mx.quantize(x, mx.mxfp4)
-    os._exit(0 if (mx.quantize(x, mx.mxfp8).data.numpy() == expected).all() else 1)
-assert os.waitpid(child, 0)[1] == 0
+x.exp()
+
+def work():
+    import mxarray as mx
+    q = mx.quantize(x, mx.mxfp8, smooth=torch.ones(1024))
+    y = mx.matmul(q, mx.quantize(x[:256].mT, mx.nvfp4, -2))
+    return int(q.data.numpy().sum()), round(float(y[0, 0]), 2)
+
+def in_child(check):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            check()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_child_keeps_all_its_threads():
+    run_python(f"""{FORK}
+import mxarray
+warnings.simplefilter("error", RuntimeWarning)
+
+def check(expected=None):
+    assert expected in (None, work()) and x.exp().isfinite().all() and torch.get_num_threads() == 2
+
+assert "mxarray.primitives.backends.cpu" not in sys.modules
+in_child(lambda: (check(), in_child(check)))
+expected = work()
+in_child(lambda: check(expected))
+check(expected)
+""")
+
+
+@pytest.mark.slow
+def test_a_child_that_is_first_to_import_mxarray_finishes_and_warns():
+    run_python(f"""{FORK}
+def check():
+    with warnings.catch_warnings(record=True) as caught:
+        work()
+    assert any("Import mxarray before forking" in str(warning.message) for warning in caught)
+    assert torch.get_num_threads() == 2
+    in_child(work)
+
+in_child(check)
 """)
 
 
 @pytest.mark.parametrize("openmp", [True, False])
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count(openmp, monkeypatch):
     if not openmp:
         monkeypatch.setattr(launch, "_openmp", lambda: None)
@@ -193,3 +260,55 @@ def test_memory_beyond_the_idle_limit_is_reused_but_never_adds_to_the_peak(monke
     buffers.clear()
     larger = memory.empty((8 << 20,), torch.uint8)
     assert larger.nbytes == 8 << 20 and not memory._offered
+
+
+def test_dirty_allocator_reaches_the_pool_and_the_scratch_space():
+    release_memory()
+    memory.scratch("test", 4, 4, torch.float32).zero_()
+    dirty_allocator(1 << 20)
+    assert memory.empty([1 << 18], torch.float32).isnan().all()
+    assert memory.scratch("test", 4, 4, torch.float32).isnan().all()
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "int8"])
+def test_results_from_a_dirty_pool_are_zero_where_no_group_is(recipe):
+    x, w, groups = (
+        torch.randn(8192, 128),
+        torch.randn(16, 128, 128),
+        mx.Groups.from_counts([40, *[0] * 14, 3]),
+    )
+    dirty_allocator(x.nbytes, x.numel(), w.nbytes)
+    y, pullback = mx.vjp(lambda x, w: mx.project(x, w, groups, getattr(mx.recipes, recipe)), x, w)
+    dx, dw = pullback(torch.ones_like(y))
+    assert not (y[43:].any() or dx[43:].any() or dw[1:-1].any())
+    assert all(result.isfinite().all() for result in (y, dx, dw))
+
+
+def test_release_memory_unmaps_all_but_what_is_in_use(monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_IDLE", 4 << 20)
+    blocks, take = [], memory._block
+
+    def noted(size):
+        blocks.append(weakref.ref(block := take(size)))
+        return block
+
+    release_memory()
+    monkeypatch.setattr(memory, "_block", noted)
+    live = memory.scratch("live", 1024, 1024, torch.uint8).fill_(7)
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(lambda: memory.scratch("idle", 1024, 1024, torch.uint8).shape).result()
+        assert len([memory.empty([4 << 20], torch.uint8) for _ in range(2)]) == 2
+        assert [block() is not None for block in blocks] == [True] * 4
+        release_memory()
+        assert [block() is not None for block in blocks] == [True, False, False, False]
+    assert live.eq(7).all()
+
+
+@pytest.mark.slow
+def test_release_memory_loads_no_backend():
+    run_python("""
+import sys
+from mxarray.primitives.memory import release_memory
+release_memory()
+assert "mxarray.primitives.backends.cpu" not in sys.modules and "llvmlite" not in sys.modules
+""")

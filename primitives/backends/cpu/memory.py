@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ import torch
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 64 << 20
 _MOST_IDLE = 512 << 20
+# A Python built against old headers, as conda's is, lacks the name although Linux has the advice.
+_MADV_FREE: int = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else -1)
 
 # Oldest first. A finalizer may run on any thread at any time, so only single list operations touch them.
 _idle: list[mmap.mmap] = []
@@ -26,7 +29,7 @@ def _release(block: mmap.mmap) -> None:
         while sum(map(len, _idle[:])) > _MOST_IDLE:
             surplus = _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
             with contextlib.suppress(AttributeError, OSError):  # a system without this advice unmaps it
-                surplus.madvise(mmap.MADV_FREE)
+                surplus.madvise(_MADV_FREE)
                 _offered.append(surplus)
 
 
@@ -64,9 +67,17 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+class _Buffers(dict[tuple[str, torch.dtype], torch.Tensor]):
+    """The scratch space of one thread. Unlike a plain dict, it can be referred to weakly."""
+
+
+_buffers_by_thread: weakref.WeakValueDictionary[int, _Buffers] = weakref.WeakValueDictionary()
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        self.buffers = _Buffers()
+        _buffers_by_thread[id(self.buffers)] = self.buffers
 
 
 _scratch = _Scratch()
@@ -84,3 +95,12 @@ def scratch(name: str, rows: int, columns: int, dtype: torch.dtype) -> torch.Ten
         if buffer.nbytes <= _LARGEST_KEPT:
             _scratch.buffers[name, dtype] = buffer
     return buffer.as_strided((rows, columns), (stride, 1))
+
+
+def release_memory() -> None:
+    """Unmap the pool and every thread's scratch space. A buffer in use lives on through its tensor."""
+    for reference in _buffers_by_thread.valuerefs():
+        if buffers := reference():
+            buffers.clear()  # into the pool
+    _idle.clear()
+    _offered.clear()
