@@ -1,6 +1,7 @@
 """Writes the pages that come from the code: `python docs/generate.py`. A test holds them current."""
 
 import ast
+import functools
 import inspect
 import itertools
 import textwrap
@@ -25,6 +26,14 @@ limits on sizes. The [`cuda` kernels](cuda.md) run only under `mx.backend("cuda"
 `mxarray doctor` prints the same for your machine, with the reasons.
 
 **Q** quantizing, **D** `matmul`, **G** `grouped_matmul` by rows, **W** its weight gradient."""
+
+
+_PRODUCTS = {
+    "forward": "The product `x @ w`.",
+    "dgrad": "The product `dy @ w.mT`.",
+    "wgrad": "The product `x.mT @ dy`.",
+}
+"""For the attributes of `mx.Plan`, which its class docstring describes together."""
 
 
 def _cell(backend: Backend, mode: modes.Mode) -> str:
@@ -69,6 +78,8 @@ def _members(cls: type) -> Iterator[tuple[str, str]]:
     for name, member in vars(cls).items():
         if isinstance(member, property) and member.__doc__:
             yield name, member.__doc__
+        elif isinstance(member, functools.cached_property) and (doc := member.__doc__ or _PRODUCTS.get(name)):
+            yield name, doc
         elif isinstance(member, staticmethod) or (inspect.isfunction(member) and member.__doc__):
             function = getattr(cls, name)
             yield f"{name}{_signature(function)}", function.__doc__ or ""
@@ -91,7 +102,24 @@ def _entry(name: str, value: Any) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-_MADE_ELSEWHERE = (mx.Groups, mx.QuantizedTensor, mx.PreparedWeight, mx.MLACache)
+_MADE_ELSEWHERE = (
+    mx.Groups,
+    mx.QuantizedTensor,
+    mx.PreparedWeight,
+    mx.MLACache,
+    mx.Plan,
+    mx.Element,
+    mx.Scaling,
+)
+
+
+_KINDS = {"Elements": mx.Element, "Scale types": mx.Scaling, "Formats": mx.Format, "Layouts": type(mx.ND)}
+
+
+def _constants(prefix: str, values: dict[str, Any]) -> Iterator[str]:
+    for kind, cls in _KINDS.items():
+        names = [f"`{prefix}.{name}`" for name, value in values.items() if isinstance(value, cls)]
+        yield f"- {kind}: {', '.join(names)}"
 
 
 def _section(prefix: str, module: ModuleType) -> Iterator[str]:
@@ -103,7 +131,8 @@ def _section(prefix: str, module: ModuleType) -> Iterator[str]:
     if constants and docs:
         yield "\n".join(_item(f"{prefix}.{name}", docs[name]) for name in constants)
     elif constants:
-        yield f"See [Formats](formats.md) for {', '.join(f'`{name}`' for name in constants)}."
+        yield "[Formats](formats.md) and [Layouts](layouts.md) describe these constants."
+        yield "\n".join(_constants(prefix, {name: values[name] for name in constants}))
     yield from (
         _entry(f"{prefix}.{name}", v) for name, v in values.items() if not isinstance(v, (Record, ModuleType))
     )

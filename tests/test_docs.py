@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import ast
 import re
 import runpy
 import sys
@@ -9,8 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import mxarray as mx
+
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+INDEX = ROOT / "docs/README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *DOCS]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -59,7 +63,7 @@ def test_readme_examples_run_and_the_custom_gradient_is_a_quantized_one():
         assert 0.05 < (a - b).norm() / b.norm() < 0.2
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_resolve(page):
     for link in links(page):
         name, _, anchor = link.partition("#")
@@ -73,5 +77,28 @@ def test_generated_pages_are_current():
         assert (ROOT / "docs" / name).read_text("utf-8") == page(), "run python docs/generate.py"
 
 
-def test_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in DOCS} <= set(links(README))
+def test_the_index_lists_every_page_and_notebook():
+    pages = {page.name for page in DOCS if page != INDEX}
+    notebooks = {f"../notebooks/{path.name}" for path in (ROOT / "notebooks").glob("*.ipynb")}
+    assert pages | notebooks <= set(links(INDEX))
+    assert "docs/README.md" in links(README)
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert set(mx.__all__) <= set(re.findall(r"(?:^#+ |^- .*?|, )`?mx\.(\w+)", text, re.MULTILINE))
+    for cls in (mx.Element, mx.Scaling, mx.Plan):
+        entry = text.split(f"### mx.{cls.__name__}\n")[1].split("\n### ")[0]
+        members = {name for name in vars(cls) if name[0] != "_"}
+        assert members <= set(re.findall(r"^- `\.(\w+)", entry, re.MULTILINE))
+
+
+def test_the_copied_rule_is_the_built_in_one_with_one_new_line():
+    def bodies(source):
+        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+        return [ast.unparse(line) for function in functions for line in function.body]
+
+    examples = EXAMPLE.findall((ROOT / "docs/change-the-gradient-rule.md").read_text("utf-8"))
+    (copy,) = [example for example in examples if "# the new line" in example]
+    original = (ROOT / "mxarray/training/rule.py").read_text("utf-8")
+    assert bodies(re.sub(r".*# the new line\n", "", copy)) == bodies(original)
