@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import torch
 
-from mxarray.core.blocks import blocks
+from mxarray.core.blocks import blocks, by_block, outer_maxima, without_gaps
 from mxarray.core.errors import check_float_tensor, describe
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.torch_internals import is_concrete
 from mxarray.formats import Element, Format
-from mxarray.formats.scaling import as_wanted_scales
+from mxarray.formats.element import EXPONENT
+from mxarray.formats.scaling import TINY, as_wanted_scales
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -87,7 +88,22 @@ def static(
         parts["global_scale"] = global_scale(
             "quantize", as_scale("quantize", "global_scale", outer, positive=True), geometry, x.device
         )
+    elif scale is not None and format.outer is not None:
+        parts |= _under_a_global_scale(parts["scale"], format, geometry)
     return parts
+
+
+def _under_a_global_scale(scale: torch.Tensor, format: Format, geometry: Geometry) -> dict[str, torch.Tensor]:
+    """A power of two brings the largest given scale into the range of its type, and rounds nothing."""
+    if geometry.vectors:
+        row = geometry._replace(shape=(1, *geometry.shape), vectors=False)
+        return {
+            name: part[0] if part.ndim else part
+            for name, part in _under_a_global_scale(scale[None], format, row).items()
+        }
+    least = outer_maxima(without_gaps(scale, geometry), geometry) * (2 / format.scaling._scale_type.top)
+    grid = (least.view(torch.int32) & EXPONENT).view(torch.float32).clamp(TINY, 1 / TINY)
+    return {"scale": scale / by_block(grid, geometry), "global_scale": grid.reshape(geometry.global_shape)}
 
 
 def from_rule(

@@ -50,7 +50,7 @@ def analyze(
         (result,) = quantize_many(x, [(quantizer, axis, key)], groups=groups)
     details = f"on {tuple(x.shape)} along axis {axis}"
     if isinstance(result, QuantizedTensor) and x.numel():
-        details += f", {8 * result.nbytes / x.numel():.2f} bits a value"
+        details += f", {8 * result.nbytes / x.numel():.2f} bits per value"
     # Sums are taken on the host, because not every device has float64.
     host = None if groups is None else groups.to("cpu")
     return _measure(x.cpu(), result.to("cpu"), axis, host, _name(quantizer), details)

@@ -23,7 +23,7 @@ def html(q: QuantizedTensor) -> str:
         return f"<pre>{escape(repr(q))}</pre>"
     facts = [str(tuple(q.shape)), f"from {_dtype(q.dtype)}", f"blocked along axis {q.axis}"]
     if q.shape.numel():
-        facts.append(f"{8 * q.nbytes / q.shape.numel():.2f} bits a value")
+        facts.append(f"{8 * q.nbytes / q.shape.numel():.2f} bits per value")
     if q.transposed:
         facts.append("transposed")
     if q.device.type != "cpu":

@@ -23,6 +23,8 @@ def describe(value: object) -> str:
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     if value is None or isinstance(value, (str, int, float, torch.dtype)):
         return repr(value)
+    if isinstance(value, type):
+        return f"the class {value.__name__} itself"
     return f"a value of type {type(value).__name__}"
 
 

@@ -54,7 +54,7 @@ class Record:
         ):
             raise TypeError(
                 f"{cls.__name__}: needs hashable values for the fields {list(fields)}, got {values} "
-                f"and {named}."
+                f"and {named}. A field is an annotated attribute, such as `base: float = 2.0`."
             )
         self._fill(*[given[name] for name in fields])
 

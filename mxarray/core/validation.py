@@ -97,9 +97,9 @@ def check_axis(operation: str, format: "Format", axis: int, has_global_scale: bo
 
 def check_scale_layout(operation: str, q: QuantizedTensor, name: str) -> None:
     if name != "plain" and not (q.format.run and q.format.scale_dtype == torch.uint8):
+        fix = " mx.reblock turns tiles into such blocks." * (q.format.scale_dtype == torch.uint8)
         raise ValueError(
-            f"{operation}: {name} scales are single bytes for blocks along one axis, got {q.format}. "
-            "mx.reblock turns tiles into such blocks."
+            f"{operation}: {name} scales are single bytes for blocks along one axis, got {q.format}.{fix}"
         )
     if name == "swizzled" and (q.ndim < 2 or q.axis < -2):
         raise ValueError(

@@ -31,8 +31,7 @@ def as_scale_type(operation: str, scale: object) -> ScaleType:
     if not isinstance(scale, ScaleType):
         raise TypeError(
             f"{operation}: a scale must be mx.e8m0, a minifloat such as mx.e4m3, torch.float32, "
-            "torch.bfloat16 "
-            f"or torch.float16, got {describe(scale)}."
+            f"torch.bfloat16, torch.float16 or an instance of an mx.Scaling, got {describe(scale)}."
         )
     return scale
 
@@ -40,7 +39,8 @@ def as_scale_type(operation: str, scale: object) -> ScaleType:
 def _check_element(element: Element) -> None:
     if not isinstance(element, Element):
         raise TypeError(
-            f"Format: element must be one such as mx.e4m3 or an mx.Minifloat, got {describe(element)}."
+            "Format: element must be one such as mx.e4m3 or an instance of an mx.Element, got "
+            f"{describe(element)}."
         )
     bits = getattr(element, "bits", None)
     if not (type(bits) is int and 1 <= bits <= 8 and element.max > 0):
@@ -88,7 +88,7 @@ class Format(Record):
       `torch.float16`, or an `mx.Scaling`.
     - `outer` is what a float32 global scale above the blocks covers: `"tensor"` (each trailing matrix or
       group), `"axis"` (each token or channel), a length along that axis, or None for no such scale. By
-      default it is `"tensor"` for minifloat scales, and otherwise None.
+      default it is `"tensor"` for minifloat scales, also as a part of a scaling, and otherwise None.
     """
 
     element: Element

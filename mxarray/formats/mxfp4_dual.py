@@ -1,7 +1,5 @@
 """Huawei's dual-level MXFP4: a float32 scale for 512 values, above the E8M0 scales for 32."""
 
-from typing import ClassVar
-
 import torch
 
 from mxarray.core.record import named
@@ -14,7 +12,7 @@ from mxarray.formats.request import Encoding, float32
 class DualLevel(PowerOfTwo):
     """E8M0 scales under a global scale, in the steps of `npu_dynamic_dual_level_mx_quant`."""
 
-    _default_outer: ClassVar[int] = 512
+    _default_outer = 512
 
     def _outer_scales(self, amax: torch.Tensor, encoding: Encoding) -> torch.Tensor:
         return amax * float32(1 / encoding.format.grid.max)

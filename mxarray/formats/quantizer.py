@@ -62,7 +62,8 @@ class Quantizer(Record):
         if not isinstance(format, Format):
             raise TypeError(
                 f"Quantizer: format must be one such as mx.mxfp8, got {describe(format)}. "
-                "Make a format of an element with mx.Format(element, 32) or mx.per_tensor(element)."
+                "Make a format of an element with mx.per_block(element, 64) for float32 scales, or "
+                "with mx.Format."
             )
         rule = format.scale_rules[0] if scale_rule is None else scale_rule
         if not callable(rule):

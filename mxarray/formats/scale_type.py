@@ -84,6 +84,10 @@ class ScaleType(Scaling):
         return encoding.target * self.top
 
     @property
+    def _default_outer(self) -> str | int | None:
+        return None
+
+    @property
     def _scale_type(self) -> "ScaleType":
         return self
 

@@ -90,7 +90,6 @@ class Scaling(Record):
 
     _rules: ClassVar[tuple[str, ...]] = ("own", "mse")
     """The names of its scale rules, the default first."""
-    _default_outer: ClassVar[str | int | None] = None
     _reads_integers_as_fractions: ClassVar[bool] = False
 
     @property
@@ -98,6 +97,10 @@ class Scaling(Record):
         from mxarray.formats.format import as_scale_type  # which needs this module
 
         return as_scale_type(type(self).__name__, next(iter(self.parts.values())).type)
+
+    @property
+    def _default_outer(self) -> str | int | None:
+        return self._scale_type._default_outer
 
     @property
     def _significant_bits(self) -> int:
@@ -114,11 +117,19 @@ class Scaling(Record):
         if not (isinstance(parts, Mapping) and parts and all(isinstance(p, Part) for p in parts.values())):
             raise TypeError(f"Format: {name}.parts must map names to mx.Part, got {describe(parts)}.")
         first, *others = parts.values()
-        fit = all(type(p.type) is int and p.type > 0 and format.run % (p.span or 1) == 0 for p in others)
-        if not (format.run and fit and first.span is None):
+        if not format.run:
             raise ValueError(
-                f"Format: {name} needs blocks along one axis, one scale for each, and then numbers of bits "
-                f"whose spans divide the block, got block={format.block!r} and {dict(parts)}."
+                f"Format: {name} needs blocks of a fixed length along one axis, got {format.block!r}."
+            )
+        if first.span is not None or not all(type(p.type) is int and p.type > 0 for p in others):
+            raise ValueError(
+                f"Format: the parts of {name} must be one scale for the whole block, and then numbers "
+                "of bits, "
+                f"got {dict(parts)}."
+            )
+        if any(format.run % (p.span or 1) for p in others):
+            raise ValueError(
+                f"Format: {name} needs parts whose spans divide the block of {format.run}, got {dict(parts)}."
             )
         if (bits := sum(bits * count for bits, count in self._fields(format.run))) > 63:
             raise ValueError(
@@ -151,15 +162,16 @@ class Scaling(Record):
         columns = [self._scale_type.to_bits(scale)[..., None]]
         for name, (bits, count) in zip(names, fields[1:], strict=True):
             part, shape = others.get(name), (*scale.shape, count)
-            if (
-                len(others) != len(names)
-                or not isinstance(part, torch.Tensor)
-                or part.numel() != math.prod(shape)
-            ):
+            fits = (
+                isinstance(part, torch.Tensor)
+                and not part.is_floating_point()
+                and part.numel() == math.prod(shape)
+            )
+            if part is None or not fits or len(others) != len(names):
+                got = {key: describe(value) for key, value in others.items()}
                 raise TypeError(
-                    f"quantize: {type(self).__name__}.refine must return exactly {names}, with "
-                    f"{name!r} of shape "
-                    f"{shape}, got { ({key: describe(value) for key, value in others.items()}) }."
+                    f"quantize: {type(self).__name__}.refine must return exactly {names}, with {name!r} as "
+                    f"integers or bools of shape {shape}, got {got}."
                 )
             columns.append(part.reshape(shape).long().clamp(0, (1 << bits) - 1))
         word, dtype = (

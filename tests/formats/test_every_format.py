@@ -207,3 +207,13 @@ def test_eden_under_local_global_scales(outer):
     eden, x = mx.Eden(mx.Quantizer(mx.nvfp4.replace(outer=outer), scale_max=256)), torch.randn(64, 200)
     q = eden(x, key=mx.random.key(0))
     assert (mx.dequantize(q) - x).square().mean() < 0.015
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_a_given_scale_alone_does_not_depend_on_the_values(format, axis):
+    x, groups = torch.randn(150, 70), mx.Groups.from_counts(COUNTS)
+    x[1, 1] = 1e4
+    for size in (1, 1e-3):
+        expected = rounded(x * size, format, axis, groups=groups, scale=0.5, global_scale=1.0)
+        assert_equal(rounded(x * size, format, axis, groups=groups, scale=0.5), expected)
+    assert_equal(rounded(x[0], format, scale=0.5), rounded(x[:1], format, scale=0.5)[0])

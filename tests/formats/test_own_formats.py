@@ -57,6 +57,11 @@ TWO_PARTS = {"scale": mx.Part(mx.e8m0), "bit": mx.Part(1, span=2)}
         ({"parts": TWO_PARTS | {"bit": mx.Part(1, span=5)}}, ValueError, "spans divide the block"),
         ({"parts": TWO_PARTS | {"bit": mx.Part(8, span=1)}}, ValueError, "63 bits"),
         ({"parts": TWO_PARTS}, TypeError, r"Mine.refine must return exactly \['bit'\]"),
+        (
+            {"parts": TWO_PARTS, "refine": lambda _, b, *__: {"bit": b[..., ::2]}},
+            TypeError,
+            "integers or bools",
+        ),
         ({"choose": mx.Scaling.choose}, NotImplementedError, "must define choose"),
         ({"choose": lambda _, blocks, element: blocks}, TypeError, "Mine.choose must return one scale"),
         ({"encode": lambda _, blocks, parts, round: blocks}, TypeError, "must return integer codes"),

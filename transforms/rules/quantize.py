@@ -144,7 +144,7 @@ def quantize(
     - `scale`, with an optional `zero_point`, is rounded to the scale type and used in place of measured
       scales.
     - `global_scale` is used in place of a measured one. With it, `scale` is relative to it, as the stored
-      scales are. Without it, `scale` is what a code is multiplied by in all.
+      scales are. Without it, `scale` is what a code is multiplied by in all, and nothing is measured.
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
@@ -198,7 +198,7 @@ def quantize(
     geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
     parts = given.static(x, quantizer.format, geometry, scale, zero_point, global_scale)
     request = _for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))
-    if global_scale is not None:
+    if request.global_scale is not None:
         check_options("quantize", request.encoding)
     (q,) = _run(source, groups, [request])
     return q if source is x else evolve(q, dtype=x.dtype)
