@@ -11,15 +11,9 @@ from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.formats import e4m3, e8m0
 from mxarray.formats.request import GIVEN, Encoding, Request
 from mxarray.primitives.backends.base import PRODUCTS, Backend, Repertoire, is_ordinary
-from mxarray.primitives.backends.cpu import decode, products, quantize, rotate, shortcut
+from mxarray.primitives.backends.cpu import decode, products, quantize, refusals, rotate, search, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
-
-_REPERTOIRE = Repertoire(
-    ("quantize", "dequantize", "rotate", *PRODUCTS),
-    is_ordinary,
-    ((e8m0, None), (torch.float32, None), (e4m3, "tensor")),
-)
 
 
 class Cpu(Backend):
@@ -33,28 +27,25 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
-        encodings = params.get("encodings", ())
-        if reason := _REPERTOIRE.refusal("cpu", primitive, operands, encodings):
-            return reason
-        blocked = [(e.format, max(e.axis, -2), e.scale_rule != GIVEN) for e in encodings]
-        blocked += [(q.format, stored(q).axis, True) for q in operands if isinstance(q, QuantizedTensor)]
-        for format, axis, is_measured in blocked:
-            span = Geometry((), format, axis, None).spans.get(-1) or 0
-            if span % 8:
-                return f"along the last axis the cpu kernels need a multiple of 8 as block, got {span}"
-            if span > PIECE and not (format.is_mx and format.run and is_measured):
-                return f"along the last axis the cpu kernels need a block of at most {PIECE}, got {span}"
-        return None
+        encodings = [e for e in params.get("encodings", ()) if not search.takes(e)]
+        return refusals.refusal(primitive, operands, encodings)
 
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]:
-        return quantize.quantize(x, groups, requests)
+        routes, results = [search if search.takes(r.encoding) else quantize for r in requests], {}
+        for route in dict.fromkeys(routes):
+            results[route] = iter(
+                route.quantize(
+                    x, groups, [r for r, own in zip(requests, routes, strict=True) if own is route]
+                )
+            )
+        return [next(results[route]) for route in routes]
 
     def shortcut(
         self, like: torch.Tensor, encoding: Encoding
     ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-        return shortcut.plan(like, encoding)
+        return None if search.takes(encoding) else shortcut.plan(like, encoding)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
