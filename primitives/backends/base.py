@@ -22,8 +22,12 @@ class Repertoire(NamedTuple):
 
     primitives: Collection[str]
     has_element: Callable[[Element], bool]
-    scales: Collection[tuple[Scale, str | int | None]]
-    """Pairs of a format's `scale` and `outer`."""
+    scales: Collection[tuple[Scale, str | int | None]] | Callable[[Format], bool]
+    """Pairs of a format's `scale` and `outer`, or a test of them."""
+    takes_given_outer: bool = False
+
+    def _has_scales(self, format: Format) -> bool:
+        return self.scales(format) if callable(self.scales) else (format.scale, format.outer) in self.scales
 
     def refusal(
         self, name: str, primitive: str, operands: Sequence[object], encodings: Sequence[Encoding]
@@ -32,9 +36,9 @@ class Repertoire(NamedTuple):
             return f"the {name} backend has no kernel for it"
         formats = [q.format for q in operands if isinstance(q, QuantizedTensor)]
         for format in (*formats, *(encoding.format for encoding in encodings)):
-            if (format.scale, format.outer) not in self.scales or not self.has_element(format.element):
+            if not self._has_scales(format) or not self.has_element(format.element):
                 return f"the {name} backend has no kernel for {format}"
-        if any(encoding.is_outer_given or encoding.scale_rule == "mse" for encoding in encodings):
+        if any((e.is_outer_given and not self.takes_given_outer) or e.scale_rule == "mse" for e in encodings):
             return f"the {name} backend has no kernel for a given global scale or a scale search"
         return None
 

@@ -12,6 +12,7 @@ from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
 from mxarray.primitives.backends.cpu.kernels import decode as kernel
+from mxarray.primitives.backends.cpu.kernels.tiles import MATRIX
 from mxarray.primitives.backends.cpu.passes import Grid, spans_of
 
 _TASK_ELEMENTS = 1 << 15
@@ -37,6 +38,7 @@ class Decoder:
         self._global_scales = None if q.global_scale is None else materialized(q.global_scale)
         self._grid = Grid(geometry(q))
         self._global_grid = self._grid if q.global_scale is None else Grid(geometry(q).outer)
+        self._outer_spans = MATRIX if q.global_scale is None else spans_of(geometry(q).outer)
 
     def decode(self, out: torch.Tensor, matrix: int, top: int, left: int, watch: bool = False) -> bool:
         """Fill `out` from matrix number `matrix` on, starting at row `top` and at `left`, a multiple of 32.
@@ -68,7 +70,7 @@ class Decoder:
             band_count=bands,
             alarm=ctypes.addressof(alarm),
         )
-        code = compiler.kernel(kernel.source, *self._kind, out.dtype, watch)
+        code = compiler.kernel(kernel.source, *self._kind, out.dtype, watch, self._outer_spans)
         launch(
             [(code, (*self._grid.arguments, *self._global_grid.arguments, *arguments))],
             math.prod(out.shape[:-2]) * bands,

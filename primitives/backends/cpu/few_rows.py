@@ -4,8 +4,9 @@ import array
 
 import torch
 
+from mxarray.core.geometry import WHOLE
 from mxarray.core.layouts import ND
-from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, geometry, stored
 from mxarray.core.torch_internals import materialized
 from mxarray.primitives import factors, layouts
 from mxarray.primitives.backends.cpu import gemm, memory
@@ -13,6 +14,7 @@ from mxarray.primitives.backends.cpu.decode import dequantize
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.launch import launch
 from mxarray.primitives.backends.cpu.kernels import few_rows as kernel
+from mxarray.primitives.backends.cpu.kernels import scales
 from mxarray.primitives.backends.cpu.passes import spans_of
 
 _SMALLEST_WEIGHT = 1 << 14
@@ -24,9 +26,16 @@ def _most_tokens(dtype: torch.dtype) -> int:
     return 6 if dtype == torch.bfloat16 and gemm.has_bfloat16_gemm() else 24
 
 
+def _is_per_channel(w: QuantizedTensor) -> bool:
+    """Whether each column of the result has its own global scale."""
+    return w.format.outer_extent == (1, None) and w.axis == -2
+
+
 def _takes(a: Operand, w: QuantizedTensor) -> bool:
     element, (depth, width) = w.format.grid, w.shape[-2:]
     if not kernel.decodes(element) or w.layout != ND or w.groups is not None or w.zero_point is not None:
+        return False
+    if not scales.takes(w.format) or not (w.format.outer_extent == WHOLE or _is_per_channel(w)):
         return False
     chunk, span = kernel.LANES * kernel.phases(element), spans_of(geometry(stored(w))).columns
     spans_fit = span is None or span % chunk == 0 or (chunk % span == 0 and (span > 1 or not w.transposed))
@@ -53,13 +62,16 @@ def product(a: Operand, w: QuantizedTensor, ends: list[int], dtype: torch.dtype)
     busy = len(set(ends) - {0})
     if not 0 < a.shape[0] <= busy * _most_tokens(dtype) or not _takes(a, w):
         return None
+    channels = w.global_scale if _is_per_channel(w) else None
+    w = w if channels is None else evolve(w, global_scale=None)
     q, (depth, width) = layouts.with_scale_layout(stored(w), "plain"), w.shape[-2:]
     x, phases = _tokens(a, w), kernel.phases(q.format.grid)
     out = torch.zeros(len(x), width, dtype=torch.float32, device="cpu")
     parts = [
         None if part is None else materialized(part) for part in (x, out, q.data, q.scales, q.global_scale)
     ]
-    fair_share = -(-width * busy // (128 * torch.get_num_threads())) * 64
+    unit = max(64, kernel.LANES * phases)
+    fair_share = -(-width * busy // (2 * unit * torch.get_num_threads())) * unit
     strip = _ROWS_A_TASK if w.transposed else min(_COLUMNS_A_TASK, fair_share)
     edges, strips = array.array("q", [0, *ends]), -(-width // strip)
     arguments = (
@@ -75,6 +87,10 @@ def product(a: Operand, w: QuantizedTensor, ends: list[int], dtype: torch.dtype)
         kernel.source, q.format, *spans_of(geometry(q)), q.global_scale is not None, w.transposed
     )
     launch([(code, arguments)], len(ends) * strips, busy * depth * width)
+    out = out if w.transposed else _by_phase(out, phases, kernel.LANES)
+    if channels is not None:
+        counts = torch.frombuffer(edges, dtype=torch.int64).diff()
+        out[: ends[-1]] *= channels.reshape(-1, width).repeat_interleave(counts, 0)
     if not out.sum().isfinite():  # NaN codes, or values so large that the order of the factors matters
         return None
-    return (out if w.transposed else _by_phase(out, phases, kernel.LANES)).to(dtype)
+    return out.to(dtype)

@@ -1,8 +1,8 @@
 """Plans the kernels of a quantization. All requests share two passes over memory.
 
-The first rotates and finds maxima. The second encodes. For one-byte scales along one axis a fused kernel
-finds the block scales as it encodes, so an MX format needs no first pass. Other scales are few, and the
-format computes them in between.
+The first rotates and finds maxima. The second encodes. For blocks along one axis a fused kernel finds the
+block scales as it encodes, so only a global scale needs a first pass. Other scales are few, and the format
+computes them in between.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from mxarray.core import noise, packing
+from mxarray.core.blocks import without_gaps
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
@@ -48,15 +49,16 @@ class _Plan:
             self._rotation = [step]
         if not fused.takes(encoding):
             self._maxima = {part: Maxima(self._x, geometry, part) for part in extremes_for(encoding)}
+        elif encoding.format.outer is None or encoding.is_outer_given:
+            self._maxima = {}
         else:
-            self._maxima = (
-                {"size": Maxima(self._x, geometry.outer, "size")} if encoding.format.is_two_level else {}
-            )
+            part = "size" if encoding.format.is_two_level else "finite"
+            self._maxima = {"size": Maxima(self._x, geometry.outer, part)}
 
-    def _buffer(self, shape: Sequence[int], by_row: bool) -> torch.Tensor:
-        result = memory.empty(shape, torch.uint8)
+    def _buffer(self, shape: Sequence[int], by_row: bool, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        result = memory.empty(shape, dtype)
         if by_row and self._ends and self._ends[-1] < shape[-2]:
-            result.numpy()[..., self._ends[-1] :, :] = 0
+            result.view(torch.uint8).numpy()[..., self._ends[-1] :, :] = 0
         return result
 
     def _step(self, kernel: int, is_by_block: bool, *arguments: int) -> passes.Step:
@@ -73,17 +75,29 @@ class _Plan:
         step = self._fused_step(extremes) if fused.takes(self._encoding) else self._encoding_step(extremes)
         return [step] if self._maxima else [*self._rotation, step]
 
+    def _global_scales(self, extremes: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """As grids: the one that encodes, and the one that is stored."""
+        scaling, given = self._encoding.format.scaling, self._request.global_scale
+        if given is not None:
+            stored = given.reshape(self._geometry.outer.scale_shape).clone(
+                memory_format=torch.contiguous_format
+            )
+        elif isinstance(scaling, MinifloatScale):
+            return scaling.global_scales(extremes["size"], self._encoding)[1:]
+        else:
+            stored = scaling._outer_scales(extremes["size"], self._encoding)
+        if isinstance(scaling, MinifloatScale):
+            return stored.new_ones(()) / stored, stored
+        return stored.masked_fill(stored == 0, 1), stored
+
     def _fused_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
         encoding, geometry = self._encoding, self._geometry
-        self._scales = self._buffer(geometry.scale_shape, encoding.axis == -1)
-        self._global_scale, outer = prescale_correction(encoding, geometry, self._x.device), (0,) * 5
-        if isinstance(scaling := encoding.format.scaling, MinifloatScale):
-            self._outer, self._grid = (
-                scaling.global_scales(extremes["size"], encoding),
-                passes.Grid(geometry.outer),
-            )
-            self._global_scale = self._outer.decode.view(geometry.global_shape)
-            outer = (*self._grid.arguments, self._outer.encode.data_ptr(), self._outer.decode.data_ptr())
+        self._scales = self._buffer(geometry.scale_shape, encoding.axis == -1, encoding.format.scale_dtype)
+        self._global_scale, outer = prescale_correction(encoding, geometry, self._x.device), [0] * 5
+        if encoding.has_outer:
+            self._outer, self._grid = self._global_scales(extremes), passes.Grid(geometry.outer)
+            self._global_scale = without_gaps(self._outer[1], geometry.outer).reshape(geometry.global_shape)
+            outer = [*self._grid.arguments, *map(memory.address, self._outer)]
         output = (
             self._data.data_ptr(),
             self._data.shape[-1],

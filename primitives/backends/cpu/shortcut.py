@@ -29,7 +29,7 @@ def _jobs(
     def job(tasks: int, kernel: int, *arguments: int) -> "array.array[int]":
         return launch.job([(kernel, arguments)], tasks, 1)
 
-    if fused.takes(encoding) and encoding.format.is_mx:
+    if fused.takes(encoding) and not encoding.has_outer:
         output = fused.Arguments(0, 0, _DATA, row_bytes, _SCALES, rows, columns)
         kernel = compiler.kernel(fused.source, encoding, like.dtype)
         return [job(tiles.count, kernel, *start, *_NO_SEEDS, *_NO_GRID, *output)]
@@ -61,9 +61,7 @@ def plan(like: torch.Tensor, encoding: Encoding) -> Callable[[torch.Tensor], Qua
     template.frombytes(bytes(8 * -(-math.prod(scale_shape) // 2)))
 
     no_data, no_scales = (torch.empty(0, dtype=t, device="cpu") for t in (torch.uint8, format.scale_dtype))
-    like_outer = (
-        no_data.new_empty(geometry.global_shape, dtype=torch.float32) if format.is_two_level else None
-    )
+    like_outer = no_data.new_empty(geometry.global_shape, dtype=torch.float32) if encoding.has_outer else None
     build, worker = refiller(assemble(no_data, no_scales, format, axis, like, None)), launch.worker()
 
     def run(x: torch.Tensor, _tiles: object = tiles) -> QuantizedTensor:

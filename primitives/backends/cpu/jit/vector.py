@@ -197,10 +197,9 @@ class Value:
         )
 
     def permuted(self, indices: "Value") -> "Value":
-        """`self[indices % 32]` for 32 lanes of 16 bits. AVX-512 only."""
-        return self._new(
-            call(self.builder, "llvm.x86.avx512.permvar.hi.512", self.ir.type, self.ir, indices.ir)
-        )
+        """`self[indices % lanes]`, for 8 lanes of 32 bits with AVX2, or 32 lanes of 16 bits with AVX-512."""
+        name = "llvm.x86.avx2.permd" if self.lanes == 8 else "llvm.x86.avx512.permvar.hi.512"
+        return self._new(call(self.builder, name, self.ir.type, self.ir, indices.ir))
 
     def opaque(self) -> "Value":
         """The same register. LLVM cannot merge the shuffles around it into slower ones. x86 only."""

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.formats import NAN_SCALE, Element, Format, Minifloat
+from mxarray.core.geometry import WHOLE
+from mxarray.formats import NAN_SCALE, Element, Format, Minifloat, e4m3
+from mxarray.primitives.backends.base import is_ordinary
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value
 from mxarray.primitives.backends.cpu.kernels import floats, scales
@@ -73,7 +75,8 @@ def _table(element: Element) -> _Table | None:
 
 def takes(format: Format) -> bool:
     """The instruction flushes subnormal products, and codes from 2**-32 up make none with safe tokens."""
-    fits = format.scale_dtype == torch.uint8 and format.run in (16, 32, 64)
+    is_known = is_ordinary(format.element) and (format.is_mx or format.scale == e4m3)
+    fits = is_known and format.outer_extent == WHOLE and format.run in (16, 32, 64)
     return fits and format.grid.value(1) >= 2.0**-32 and _table(format.grid) is not None
 
 

@@ -4,10 +4,24 @@ import math
 
 from mxarray.core import noise
 from mxarray.formats import Element, HiFloat8, Integer, Minifloat
+from mxarray.formats.scaling import TINY
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import hifloat8
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I1, I8, I16, I32, I64, Value
+from mxarray.primitives.backends.cpu.kernels import hifloat8, tables
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
+
+_WORDS = {16: I16, 32: I32, 64: I64}
+
+
+def takes(element: Element) -> bool:
+    return type(element) in (Minifloat, Integer, HiFloat8) or tables.takes(element)
+
+
+def _is_table(element: Element) -> bool:
+    """If not, its type is exactly one of those that round by arithmetic."""
+    if not takes(element):
+        raise TypeError(f"The cpu kernels cannot encode or decode {element}. Check `takes` first.")
+    return tables.takes(element)
 
 
 def _binades(k: Kernel, size: Value, element: Element) -> tuple[Value, Value, int]:
@@ -46,7 +60,7 @@ def _magnitude_codes(
             return hifloat8.nearest(size)
         code, above, fraction = hifloat8.neighbours(size.min(element.max))
         return _goes_up(fraction, negative, size.equals(0) & nonzero, rounding, draws).where(above, code)
-    size = size.min(-element.min)
+    size = size.min(max(element.max, -element.min))
     exponent, first, mantissa = _binades(k, size, element)
     if rounding == "nearest":
         # The sum's last place is one step, so the addition rounds, and its low bits are the code.
@@ -70,6 +84,14 @@ def encode(
     draws: Value | None,
 ) -> Value:
     """The codes, one a byte, of scaled float32 magnitudes. `nonzero` holds where the input was not zero."""
+    if _is_table(element):
+        if rounding == "floor":
+            size = (negative & nonzero & size.equals(0)).where(TINY, size)
+        values = (size.view(I32) | negative.to(I32, signed=True) & -(1 << 31)).view(F32)
+        return tables.encode(k, values, element, rounding, draws)
+    if isinstance(element, Minifloat) and not element.signed:
+        never = k.constant(I1, 0, size.lanes)
+        return _magnitude_codes(k, negative.where(0, size), never, never, element, rounding, draws)
     code = _magnitude_codes(k, size, negative, nonzero, element, rounding, draws)
     if element.min < -element.max:  # only a negative value may take the last step
         code = (~negative & code.equals(int(-element.min))).where(int(element.max), code)
@@ -82,6 +104,8 @@ def encode(
 
 def decode(k: Kernel, codes: Value, element: Element) -> Value:
     """The float32 values of codes that are held in 16-bit lanes."""
+    if _is_table(element):
+        return tables.decode(k, codes, element)
     if isinstance(element, Integer):
         half = 1 << element.bits - 1
         return (((codes & 2 * half - 1) ^ half) - half).to(F32) * 2.0**-element.fraction_bits
@@ -89,7 +113,7 @@ def decode(k: Kernel, codes: Value, element: Element) -> Value:
         return hifloat8.decode(k, codes)
     # Lay the fields into a wider float, subnormals included, and correct the bias. Half precision is the
     # first choice: converting its subnormals is fast, while multiplying float32's is not.
-    sign_bit, mantissa = element.bits - 1, element.mantissa_bits
+    sign_bit, mantissa = element.bits - element.signed, element.mantissa_bits
     in_half = element.exponent_bits < 5 or (element.exponent_bits == 5 and element.specials == "ieee")
     top, fraction_bits, infinity = (15, 10, 0x7C00) if in_half else (31, 23, INFINITY_BITS)
     codes = codes.to(I16 if in_half else I32)
@@ -102,40 +126,53 @@ def decode(k: Kernel, codes: Value, element: Element) -> Value:
         bits = (codes & (2 << sign_bit) - 1).equals(1 << sign_bit).where(nan, bits)
     elif element.specials == "ieee" and element.exponent_bits != 5:
         bits = (size > element.max_code).where(bits | infinity, bits)
-    bits = bits | (codes << top - sign_bit & 1 << top)
+    if element.signed:
+        bits = bits | (codes << top - sign_bit & 1 << top)
     if in_half:
         return bits.view(F16).to(F32) * 2.0 ** (15 - element.bias)
     return bits.view(F32) * 2.0**64 * 2.0 ** (63 - element.bias)
 
 
+def _unit(bits: int) -> int:
+    """The fewest codes that fill whole bytes."""
+    return 8 // math.gcd(bits, 8)
+
+
 def _packed_size(count: Value | None, bits: int) -> Value | None:
     """The bytes of `count` codes with their padding."""
-    if count is None or bits == 8:
-        return count
-    return (count + 1) // 2 if bits == 4 else (count + 3) // 4 * 3
+    unit = _unit(bits)
+    return None if count is None else (count + (unit - 1)) // unit * (unit * bits // 8)
 
 
 def store_codes(k: Kernel, row: Value, column: Value, codes: Value, bits: int, count: Value | None) -> None:
-    """Pack and store one code a byte. `column` is a multiple of 4, and lanes past `count` hold zero."""
+    """Pack and store one code a byte. `column` starts a byte."""
+    lanes, unit = codes.lanes or 0, _unit(bits)
+    if count is not None and unit > 1:
+        codes = (k.iota(lanes) < count.to(I32)).where(codes, 0)
     if bits == 4:
         pairs = codes.view(I16)
         codes = (pairs | pairs >> 4).to(I8)
-    elif bits == 6:
-        fours = codes.view(I32)
-        fours = (fours & 0x003F003F) | (fours >> 2 & 0x0FC00FC0)
-        fours = (fours & 0xFFF) | (fours >> 4 & 0xFFF000)
-        codes = fours.view(I8).take([i for i in range(codes.lanes or 0) if i % 4 < 3])
+    elif unit > 1:
+        for held in (1, 2, 4)[: unit.bit_length() - 1]:  # each half of a word holds this many codes
+            words, low = codes.view(_WORDS[16 * held]), (1 << held * bits) - 1
+            codes = words & low | words >> held * (8 - bits) & low << held * bits
+        codes = codes.view(I8).take([i for i in range(lanes) if i % unit < unit * bits // 8])
     k.store(row + column * bits // 8, codes, _packed_size(count, bits))
 
 
 def load_codes(k: Kernel, row: Value, column: Value, bits: int, lanes: int, count: Value | None) -> Value:
     """Load and unpack to 16-bit lanes. Bits above the code's own are arbitrary."""
-    data = k.load(row + column * bits // 8, I8, lanes * bits // 8, _packed_size(count, bits))
+    data, unit = (
+        k.load(row + column * bits // 8, I8, lanes * bits // 8, _packed_size(count, bits)),
+        _unit(bits),
+    )
     if bits == 4:
         pairs = data.to(I32)
         return (pairs | pairs << 12).view(I16)
-    if bits == 6:
-        fours = data.take([i // 4 * 3 + min(i % 4, 2) for i in range(lanes)]).view(I32)
-        fours = (fours & 0xFFF) | (fours << 4 & 0x0FFF0000)
-        data = ((fours & 0x003F003F) | (fours << 2 & 0x3F003F00)).view(I8)
-    return data.to(I16)
+    if unit > 1:
+        size = unit * bits // 8
+        data = data.take([i // unit * size + min(i % unit, size - 1) for i in range(lanes)])
+        for held in reversed((1, 2, 4)[: unit.bit_length() - 1]):
+            words, low = data.view(_WORDS[16 * held]), (1 << held * bits) - 1
+            data = words & low | words << held * (8 - bits) & low << 8 * held
+    return data.view(I8).to(I16)

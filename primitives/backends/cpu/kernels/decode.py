@@ -10,7 +10,7 @@ from mxarray.formats.scaling import LARGEST
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats, lanes16, scales
-from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans
+from mxarray.primitives.backends.cpu.kernels.tiles import MATRIX, ScaleReader, Spans
 
 # A bfloat16 GEMM flushes subnormal operands and products. Between these bounds there are none.
 SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-63, 2.0**127
@@ -50,11 +50,12 @@ def source(
     has_global_scale: bool,
     dtype: torch.dtype,
     watch: bool,
+    outer_spans: Spans = MATRIX,
 ) -> str:
     k = Kernel()
     reader, global_reader, a = (
         ScaleReader(k, spans),
-        ScaleReader(k, Spans(None, None)),
+        ScaleReader(k, outer_spans),
         k.arguments(Arguments),
     )
     element, lanes, size = format.grid, spans.lanes, dtype.itemsize
@@ -72,7 +73,8 @@ def source(
         with k.when(row < a.live_rows):
             start = reader.start(a.first_matrix + matrix, row)
             if has_global_scale:
-                outer = k.load(a.global_scales + global_reader.start(a.first_matrix + matrix, row) * 4, F32)
+                outer_start = global_reader.start(a.first_matrix + matrix, row)
+                of_row = k.load(a.global_scales + outer_start * 4, F32)
             data = a.data + (a.first_matrix + matrix) * a.matrix_bytes + row * a.row_bytes
 
             def body(column: Value, count: Value | None) -> None:
@@ -97,12 +99,14 @@ def source(
                 elements = codes.decode(k, found, element)
                 if has_zero_point:
                     elements -= reader.load(a.zero_points, I8, start, column, count).to(F32)
-                is_float = format.scale is torch.float32
-                scale = reader.load(a.scales, F32 if is_float else I8, start, column, count)
-                scale = scale if is_float else scales.value(k, scale, format)
+                scale = reader.load(a.scales, scales.stored_type(format), start, column, count)
+                scale = scales.value(k, scale, format)
                 if has_global_scale:
+                    outer = of_row
+                    if outer_spans.columns is not None:
+                        outer = global_reader.load(a.global_scales, F32, outer_start, column, count)
                     scale = (scale * outer).min(LARGEST).max(-LARGEST)
-                if is_float or has_global_scale:
+                if format.scale_dtype.is_floating_point or has_global_scale:
                     scale = floats.plain_nan(scale)
                 exact = elements * scale
                 values = exact.min(limit).max(-limit)

@@ -9,7 +9,7 @@ from mxarray.formats.request import Encoding
 from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
@@ -45,16 +45,14 @@ class _Encoder(Tile):
     ) -> Value:
         k, dtype, encoding = self.k, self.dtype, self.encoding
         factor = self.reader.load(self.factors, F32, start, column, count)
-        usable = factor > 0
+        usable = factor > 0 if encoding.format.scaling._scale_type.divides else factor >= 0
         if encoding.symmetric:
             bits, factor = usable.where(bits, 0), usable.where(factor, 1)
             size = floats.magnitude(bits, dtype)
-            values = floats.widen(size, dtype)
-            scaled = values / factor if encoding.format.scale is torch.float32 else values * factor
+            scaled = scales.scaled(floats.widen(size, dtype), factor, encoding.format)
             negative, nonzero = bits < 0, size.differs(0)
         else:
             zero_point = self.reader.load(zero_points, I8, start, column, count).to(F32)
-            usable = usable if count is None else usable & (k.iota(self.lanes) < count.to(I32))
             values = usable.where(floats.widen(bits, dtype) / factor + zero_point, 0)
             scaled, negative, nonzero = values.abs(), values < 0, values.differs(0)
         return codes.encode(
@@ -64,7 +62,7 @@ class _Encoder(Tile):
 
 def _lanes(encoding: Encoding, spans: Spans) -> int:
     """HiFloat8 is rounded in byte lanes, and 64 of those fill an AVX-512 register."""
-    in_bytes = isinstance(encoding.format.grid, HiFloat8) and encoding.rounding in ("nearest", "away")
+    in_bytes = type(encoding.format.grid) is HiFloat8 and encoding.rounding in ("nearest", "away")
     fits = spans.columns is None or spans.columns == 1 or spans.columns % 64 == 0
     return 64 if in_bytes and fits and compiler.host().has("avx512bw") else spans.lanes
 
@@ -106,6 +104,8 @@ def errors_source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
                 scale, amax = (reader.load(base, F32, start, column, count) for base in a[1:])
                 error = floats.widen(bits, dtype) - rounded * scale * amax / full_range(encoding)
                 error = error.abs() if encoding.scale_rule.endswith("abs") else error * error
+                if count is not None:  # a table need not hold zero
+                    error = (k.iota(tile.lanes) < count.to(I32)).where(error, 0)
                 slot = sums + (column - left) * 4
                 k.store(slot, k.load(slot, F32, tile.lanes) + error)
 

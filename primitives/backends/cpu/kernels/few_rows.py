@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mxarray.formats import Element, Format, Integer, Minifloat
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel, Variable
 from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, I64, Value
-from mxarray.primitives.backends.cpu.kernels import scales
+from mxarray.primitives.backends.cpu.kernels import scales, tables
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES as SCALE_LANES
 
 LANES = 16
@@ -44,15 +44,19 @@ def phases(element: Element) -> int:
 
 
 def decodes(element: Element) -> bool:
-    """Whether a shift and a mask turn a code into an integer or a half-precision float."""
-    if isinstance(element, Minifloat):
+    """Whether a shift and a mask turn a code into an integer, a half-precision float or a short index."""
+    if tables.takes(element):
+        return element.bits == element.storage_bits and element.bits in (2, 4)
+    if type(element) is Minifloat and element.signed:
         fits = element.specials in ("none", "nan") and element.exponent_bits < 5
         return element.bits in (4, 8) and (fits or (element.exponent_bits, element.specials) == (5, "ieee"))
-    return isinstance(element, Integer)
+    return type(element) is Integer and element.bits in (2, 4, 8)
 
 
 def gain(element: Element) -> float:
     """What that leaves to be multiplied into the tokens."""
+    if tables.takes(element):
+        return 1.0
     return 2.0 ** (15 - element.bias) if isinstance(element, Minifloat) else element.value(1)
 
 
@@ -80,7 +84,7 @@ class _Skinny:
 
     @property
     def has_nan_codes(self) -> bool:
-        return isinstance(self.element, Minifloat) and self.element.specials == "nan"
+        return type(self.element) is Minifloat and self.element.specials == "nan"
 
     def words(self, address: Value, watch: bool = True) -> Value:
         words = self.k.load(address, I16, LANES)
@@ -90,6 +94,8 @@ class _Skinny:
 
     def phase(self, words: Value, number: int) -> Value:
         element = self.element
+        if tables.takes(element):
+            return tables.decode(self.k, words >> element.bits * number, element)
         top = words << 16 - element.bits * (number + 1)
         if not isinstance(element, Minifloat):
             return top.shift_signed(16 - element.bits).to(I32, signed=True).to(F32)
@@ -105,11 +111,11 @@ class _Skinny:
         def body(i: Value, count: Value | None) -> None:
             values = k.load(
                 source + i * size,
-                F32 if size == 4 else I8,
+                scales.stored_type(self.format),
                 SCALE_LANES,
                 None if count is None else count * size,
             )
-            values = values if size == 4 else scales.value(k, values, self.format)
+            values = scales.value(k, values, self.format)
             k.store(self.scales + i * 4, values if self.outer is None else values * self.outer)
 
         k.vectors(0, total, SCALE_LANES, body)

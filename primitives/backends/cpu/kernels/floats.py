@@ -14,6 +14,10 @@ def bits_type(dtype: torch.dtype) -> Type:
     return I32 if dtype == torch.float32 else I16
 
 
+def infinity_bits(dtype: torch.dtype) -> int:
+    return {torch.float16: 0x7C00, torch.bfloat16: INFINITY_BITS >> 16}.get(dtype, INFINITY_BITS)
+
+
 def load_bits(
     k: Kernel, row: Value, column: Value, dtype: torch.dtype, lanes: int, count: Value | None
 ) -> Value:

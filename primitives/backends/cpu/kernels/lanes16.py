@@ -18,14 +18,14 @@ _BINADE, _STEP = 128, 256
 def element_of(format: Format) -> Minifloat | None:
     """The element, if this module handles the format."""
     element = format.grid
-    if not (format.is_mx and isinstance(element, Minifloat)):
+    if not (format.is_mx and type(element) is Minifloat and element.signed):
         return None
     fits = 1 <= element.mantissa_bits <= 3 and element.specials != "fnuz" and abs(element.bias) < 32
     return element if fits else None
 
 
 def encodes(encoding: Encoding, dtype: torch.dtype) -> bool:
-    is_plain = encoding.rounding == "nearest" and encoding.prescale == 1
+    is_plain = encoding.rounding == "nearest" and not encoding.has_global_scale
     return is_plain and dtype == torch.bfloat16 and element_of(encoding.format) is not None
 
 

@@ -33,7 +33,11 @@ class _Measure(Tile):
         self.prefetch(source, column + self.tiling.columns * self.rows_at_once)
         if self.part == "negative":
             bits ^= -(1 << 8 * self.dtype.itemsize - 1)
-        return largest.max(floats.magnitude(bits, self.dtype) if self.part == "size" else bits)
+        if self.part in ("size", "finite"):
+            bits = floats.magnitude(bits, self.dtype)
+        if self.part == "finite":
+            bits = (bits < floats.infinity_bits(self.dtype)).where(bits, 0)
+        return largest.max(bits)
 
     def fill(self, out_row: Value, top: Value, bottom: Value) -> None:
         out = self.a.out + (self.matrix * self.a.out_rows + out_row) * self.a.out_columns * 4

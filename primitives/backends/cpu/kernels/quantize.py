@@ -1,4 +1,4 @@
-"""The fused kernel for one-byte scales along one axis.
+"""The fused kernel for blocks along one axis.
 
 On each piece of its tile it finds the block maxima, turns them into scales a vector at a time, and encodes.
 """
@@ -29,18 +29,29 @@ class Arguments(NamedTuple):
 
 
 def takes(encoding: Encoding) -> bool:
-    by_maximum = encoding.scale_rule != GIVEN and not encoding.compares_errors
-    return by_maximum and encoding.format.scale_dtype == torch.uint8 and encoding.format.run > 0
+    format, by_maximum = encoding.format, encoding.scale_rule != GIVEN and not encoding.compares_errors
+    keeps_zero = not format.is_mx or encoding.target >= 0.5  # or a block of zeros has a scale byte above 0
+    return by_maximum and keeps_zero and encoding.symmetric and format.run > 0
+
+
+def _outer_spans(encoding: Encoding) -> Spans:
+    """How many rows, and how many columns of block scales, share a global scale."""
+    across, along = encoding.format.outer_extent
+    return (
+        Spans(across, along and along // encoding.format.run) if encoding.axis == -1 else Spans(along, across)
+    )
 
 
 class _Quantize(Tile):
     def __init__(self, encoding: Encoding, dtype: torch.dtype) -> None:
         self.encoding, self.element, self.block = encoding, encoding.format.grid, encoding.format.run
         super().__init__(dtype, Spans(1, self.block).lanes if encoding.axis == -1 else LANES)
-        self.noise, self.outer = Noise(self, encoding), ScaleReader(self.k, Spans(None, None))
+        self.noise, self.outer = Noise(self, encoding), ScaleReader(self.k, _outer_spans(encoding))
         self.a = self.k.arguments(Arguments)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (self.k.buffer((PIECE + LANES) * 4) for _ in range(3))
+        divides_first = encoding.has_outer and not encoding.format.is_two_level
+        self.divisors = self.k.buffer((PIECE + LANES) * 4) if divides_first else None
         self.narrow = lanes16.element_of(encoding.format) if lanes16.encodes(encoding, dtype) else None
         self.offsets, self.ordinary = (
             self.k.buffer((PIECE + LANES) * 2),
@@ -56,20 +67,19 @@ class _Quantize(Tile):
     def scale(self, row: Value, scale_row: Value, first: Value, total: Value) -> None:
         """Turn the first `total` maxima into scales."""
         k, a, size = self.k, self.a, self.dtype.itemsize
-        if self.encoding.format.is_two_level:
-            outer = [k.load(base + self.outer.start(self.matrix, row) * 4, F32) for base in a[:2]]
-        target = a.scales + (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
+        width, outer_start = self.encoding.format.scale_dtype.itemsize, self.outer.start(self.matrix, row)
+        target = a.scales + ((self.matrix * a.scale_rows + scale_row) * a.scale_columns + first) * width
 
         def body(i: Value, count: Value | None) -> None:
             largest = k.load(self.maxima + i * size, self.bits, LANES)
-            amax = floats.widen(largest, self.dtype)
-            if self.encoding.format.is_two_level:
-                choice = scales.two_level(k, amax, outer[0], outer[1], self.encoding)
-            else:
-                choice = scales.powers_of_two(amax, self.encoding)
-            k.store(target + i, choice.byte, count)
+            bases = a[:2] if self.encoding.has_outer else ()
+            outer = [self.outer.gather(base, outer_start, first + i, count) for base in bases]
+            choice = scales.choose(k, floats.widen(largest, self.dtype), outer, self.encoding)
+            k.store(target + i * width, choice.byte, None if count is None else count * width)
             k.store(self.inverses + i * 4, choice.multiplier)
             k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))
+            if self.divisors is not None:
+                k.store(self.divisors + i * 4, outer[0].splat(LANES))
             if self.narrow:
                 offsets, ordinary = lanes16.offsets(choice.byte, largest, self.narrow)
                 k.store(self.offsets + i * 2, offsets)
@@ -93,7 +103,8 @@ class _Quantize(Tile):
         if is_narrow:
             return (self.k.load(self.offsets + index * 2, I16, lanes),)
         inverse = self.k.load(self.inverses + index * 4, F32, lanes)
-        return inverse, self.k.load(self.masks + index * self.dtype.itemsize, self.bits, lanes)
+        divisor = () if self.divisors is None else (self.k.load(self.divisors + index * 4, F32, lanes),)
+        return inverse, self.k.load(self.masks + index * self.dtype.itemsize, self.bits, lanes), *divisor
 
     def encode(
         self, row: Value, source: Value, target: Value, column: Value, count: Value | None, *factors: Value
@@ -104,8 +115,12 @@ class _Quantize(Tile):
         else:
             inverse, bits = factors[0], bits & factors[1]
             size, draws = floats.magnitude(bits, self.dtype), self.noise.at(row, column)
-            scaled, rounding = floats.widen(size, self.dtype) * inverse, self.encoding.rounding
-            result = codes.encode(self.k, scaled, bits < 0, size.differs(0), self.element, rounding, draws)
+            values, nonzero = floats.widen(size, self.dtype), size.differs(0)
+            if self.divisors is not None:
+                values = scales.quotient(values, factors[2])
+                nonzero = values.differs(0)
+            scaled, rounding = scales.scaled(values, inverse, self.encoding.format), self.encoding.rounding
+            result = codes.encode(self.k, scaled, bits < 0, nonzero, self.element, rounding, draws)
         codes.store_codes(self.k, target, column, result, self.element.storage_bits, count)
 
     def along_rows(self) -> None:

@@ -1,15 +1,17 @@
-"""Vector code that chooses and decodes one-byte scales: E8M0, and E4M3 under a global scale."""
+"""Vector code that chooses and decodes scales: E8M0, minifloats under a global scale, and floats."""
 
 import math
 from typing import NamedTuple
 
-from mxarray.formats import NAN_SCALE, Format, e4m3
+import torch
+
+from mxarray.formats import NAN_SCALE, FloatScale, Format, Minifloat, MinifloatScale, PowerOfTwo
 from mxarray.formats.mx import carry
 from mxarray.formats.request import Encoding, float32
-from mxarray.formats.scaling import LARGEST
+from mxarray.formats.scaling import LARGEST, TINY
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes
+from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I16, I32, Type, Value
+from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
 
 _ONE = 1 << 23
@@ -17,9 +19,36 @@ _ONE = 1 << 23
 
 class Choice(NamedTuple):
     byte: Value
+    """The scale as it is stored, which for a float takes several bytes."""
     multiplier: Value
-    """Finite, also where the block is not `usable`."""
+    """For `scaled`. It keeps zero at zero, also where the block is not `usable`."""
     usable: Value
+
+
+def takes(format: Format) -> bool:
+    scaling = format.scaling
+    if type(scaling) is MinifloatScale:
+        return type(scaling.element) is Minifloat
+    return type(scaling) in (PowerOfTwo, FloatScale)
+
+
+def stored_type(format: Format) -> Type:
+    return I8 if format.scale_dtype == torch.uint8 else floats.bits_type(format.scale_dtype)
+
+
+def scaled(values: Value, factor: Value, format: Format) -> Value:
+    result: Value = values / factor if format.scaling._scale_type.divides else values * factor
+    return result
+
+
+def quotient(size: Value, divisor: Value) -> Value:
+    """A magnitude under a global scale that divides first. It keeps their order, and so a block's maximum."""
+    result = size / divisor
+    return (size < LARGEST).where(result.min(LARGEST), result)
+
+
+def _is_finite(size: Value) -> Value:
+    return size.abs().view(I32) < INFINITY_BITS
 
 
 def _power(byte: Value) -> Value:
@@ -28,12 +57,11 @@ def _power(byte: Value) -> Value:
 
 def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
     bits = exponent = amax.view(I32)
-    top = math.frexp(encoding.target)[1]
-    if encoding.scale_rule != "floor":
-        if top == 1:  # only then does the top binade of the subnormals matter: normalise it
-            exponent = (bits < _ONE).where((bits * 2 - _ONE).max(0), bits)
-        exponent += carry(encoding)
-    byte, usable = ((exponent >> 23) - (top - 1)).max(0).min(NAN_SCALE - 1), bits < INFINITY_BITS
+    top = math.frexp(encoding.target)[1] - 1
+    if top < 0 or (top == 0 and encoding.scale_rule != "floor"):  # only then does a subnormal amax matter
+        exponent = (bits < _ONE).where(bits * 2 - _ONE, bits)
+    exponent = (exponent + carry(encoding)).shift_signed(23)
+    byte, usable = (exponent - top).max(0).min(NAN_SCALE - 1), bits < INFINITY_BITS
     inverse = _power(NAN_SCALE - 1 - byte)
     return Choice(
         usable.where(byte, NAN_SCALE).to(I8),
@@ -43,21 +71,50 @@ def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
 
 
 def two_level(k: Kernel, amax: Value, encode: Value, decode: Value, encoding: Encoding) -> Choice:
-    usable = (encode > 0).splat(amax.lanes)
-    wanted, never = (
-        usable.where(amax * (encode * float32(1 / encoding.target)), 0),
-        k.constant(I8, 0, amax.lanes) < 0,
-    )
-    byte = codes.encode(k, wanted, never, never, e4m3, "nearest", None)
-    multiplier = (1 / (codes.decode(k, byte.to(I16), e4m3) * decode)).min(LARGEST)
+    scaling, never = encoding.format.scaling, k.constant(I1, 0, amax.lanes)
+    assert isinstance(scaling, MinifloatScale)
+    wanted = amax * (encode * float32(1 / encoding.target))
+    wanted = (wanted > 0).where(wanted, 0).min(scaling.top)
+    byte = codes.encode(k, wanted, never, never, scaling.element, "nearest", None)
+    multiplier = (1 / (codes.decode(k, byte.to(I16), scaling.element) * decode)).min(LARGEST)
+    usable = multiplier >= 0
+    if encoding.format.outer is None or encoding.is_outer_given:  # no global scale has turned NaN
+        byte = (~_is_finite(amax) & _is_finite(decode)).where((1 << scaling.bits) - 1, byte)
+        usable &= _is_finite(amax)
     return Choice(byte, usable.where(multiplier, 0), usable)
 
 
-def value(k: Kernel, byte: Value, format: Format) -> Value:
+def ratios(amax: Value, encoding: Encoding) -> Choice:
+    dtype, scale = encoding.format.scale_dtype, amax / encoding.target
+    scale = ((scale < TINY) & (amax > 0)).where(scale + 2.0**-149, scale).min(torch.finfo(dtype).max)
+    if dtype != torch.float32:
+        scale = scale.equals(0).where(0, scale.max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps))
+    stored = floats.narrow(_is_finite(amax).where(scale, math.nan), dtype)
+    divisor = floats.widen(stored, dtype)
+    return Choice(stored, (divisor > 0).where(divisor, 1), divisor > 0)
+
+
+def choose(k: Kernel, amax: Value, outer: list[Value], encoding: Encoding) -> Choice:
+    """`outer` has the global scale, if there is one: as it encodes, and as it is stored."""
+    if encoding.format.is_two_level:
+        encode, decode = outer or [k.constant(F32, 1, amax.lanes)] * 2
+        return two_level(k, amax, encode, decode, encoding)
+    amax = quotient(amax, outer[0]) if outer else amax
+    return powers_of_two(amax, encoding) if encoding.format.is_mx else ratios(amax, encoding)
+
+
+def value(k: Kernel, stored: Value, format: Format) -> Value:
+    """The float32 value of scales of `stored_type`."""
+    scaling = format.scaling
     if format.is_mx:  # the top mantissa bit makes both the subnormal of byte 0 and the NaN of byte 255
-        word = byte.to(I16)
+        word = stored.to(I16)
         bits = word << 7 | (word + 1 & 0xFE).equals(0).to(I16, signed=True) & 0x40
         return (bits.to(I32) << 16).view(F32)
-    if byte.lanes is None:
-        return k.lookup(F32, [e4m3.value(code) for code in range(256)], byte)
-    return codes.decode(k, byte.to(I16), e4m3)
+    if not isinstance(scaling, MinifloatScale):
+        return floats.widen(stored, format.scale_dtype)
+    if stored.lanes is None:
+        return k.lookup(F32, scaling.load(torch.arange(256, device="cpu")).tolist(), stored)
+    values, spoiled = codes.decode(k, stored.to(I16), scaling.element), (1 << scaling.bits) - 1
+    if math.isnan(scaling.element.value(spoiled)):
+        return values
+    return (stored & spoiled).equals(spoiled).where(math.nan, values)

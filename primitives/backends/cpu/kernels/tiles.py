@@ -7,7 +7,7 @@ import torch
 
 from mxarray.core.row_indices import Span
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import I64, Type, Value, width_of
+from mxarray.primitives.backends.cpu.jit.vector import F32, I64, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import floats
 
 LANES = 32
@@ -25,6 +25,9 @@ class Spans(NamedTuple):
     def lanes(self) -> int:
         """The widest vector that has one scale, or one for each lane."""
         return LANES if self.columns in (1, None) else math.gcd(self.columns or 0, LANES)
+
+
+MATRIX = Spans(None, None)
 
 
 class Tiling(NamedTuple):
@@ -95,3 +98,14 @@ class ScaleReader:
                 base + (start + column) * size, scalar, self._lanes, None if count is None else count * size
             )
         return self._k.load(base + (start if span is None else start + column // span) * size, scalar)
+
+    def gather(self, base: Value, start: Value, column: Value, count: Value | None) -> Value:
+        """`load` of float32, for a vector that may reach across several scales."""
+        k = self._k
+        if self._spans.columns in (1, None):
+            return self.load(base, F32, start, column, count)
+        lanes = k.buffer(self._lanes * 4)
+        for lane in range(self._lanes):
+            place = column + (lane if count is None else (count - 1).min(lane))
+            k.store(lanes + lane * 4, self.load(base, F32, start, place, None))
+        return k.load(lanes, F32, self._lanes)
