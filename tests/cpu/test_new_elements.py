@@ -7,8 +7,11 @@ import torch
 
 import mxarray as mx
 from mxarray.core.tensor import parts_of
-from mxarray.primitives.backends.cpu import gemm
+from mxarray.formats import Request
+from mxarray.primitives.backends.cpu import gemm, memory, shortcut
 from mxarray.primitives.backends.cpu.kernels import bfloat16_dot, codes, few_rows, lanes16
+from tests.cpu.test_kernels import fenced
+from tests.helpers import assert_same_bytes
 
 
 class Logarithmic(mx.Element):
@@ -99,6 +102,35 @@ def test_bytes_equal_the_reference(quantizer, axis):
     dtype = (torch.bfloat16, torch.float32, torch.float16)[(QUANTIZERS.index(quantizer) + axis) % 3]
     agree(quantizer, awkward((2, 70, 77), dtype), axis)
     agree(quantizer, awkward((99, 1101), dtype, finite=True), axis, GROUPS)
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        mx.per_block(mx.nf4, 64),
+        mx.Format(mx.int3, (8, 8), torch.bfloat16),
+        mx.Format(mx.int2, (8, 8), mx.e5m2, outer=None),
+        mx.Format(mx.int6, 16, mx.ue5m3),
+    ],
+    ids=str,
+)
+def test_the_plan_for_small_tensors(format):
+    x = awkward((2, 70, 77), torch.bfloat16)
+    with mx.backend("reference"):
+        expected = mx.quantize(x, format)
+    assert_same_bytes(shortcut.plan(x, Request(mx.Quantizer(format)).encoding)(x), expected)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize(
+    "format", [mx.Format(mx.int3, 8, torch.float16, 24), mx.per_block(mx.nf4, 64)], ids=str
+)
+def test_kernels_stay_inside_their_buffers(format, at_end, monkeypatch):
+    monkeypatch.setattr(memory, "empty", lambda shape, dtype: fenced(shape, dtype, at_end))
+    for shape in [(1, 1), (3, 31), (33, 33), (5, 4099)]:
+        x = fenced(shape, torch.bfloat16, at_end).normal_(generator=torch.Generator().manual_seed(0))
+        agree(format, x, -1)
+        agree(format, x, -2)
 
 
 @pytest.mark.parametrize("global_scale", [0.37, 1e-41, 3e38])

@@ -162,14 +162,11 @@ def store_codes(k: Kernel, row: Value, column: Value, codes: Value, bits: int, c
 
 def load_codes(k: Kernel, row: Value, column: Value, bits: int, lanes: int, count: Value | None) -> Value:
     """Load and unpack to 16-bit lanes. Bits above the code's own are arbitrary."""
-    data, unit = (
-        k.load(row + column * bits // 8, I8, lanes * bits // 8, _packed_size(count, bits)),
-        _unit(bits),
-    )
+    data = k.load(row + column * bits // 8, I8, lanes * bits // 8, _packed_size(count, bits))
     if bits == 4:
         pairs = data.to(I32)
         return (pairs | pairs << 12).view(I16)
-    if unit > 1:
+    if (unit := _unit(bits)) > 1:
         size = unit * bits // 8
         data = data.take([i // unit * size + min(i % unit, size - 1) for i in range(lanes)])
         for held in reversed((1, 2, 4)[: unit.bit_length() - 1]):

@@ -37,9 +37,9 @@ def takes(encoding: Encoding) -> bool:
 def _outer_spans(encoding: Encoding) -> Spans:
     """How many rows, and how many columns of block scales, share a global scale."""
     across, along = encoding.format.outer_extent
-    return (
-        Spans(across, along and along // encoding.format.run) if encoding.axis == -1 else Spans(along, across)
-    )
+    if encoding.axis == -2:
+        return Spans(along, across)
+    return Spans(across, along and along // encoding.format.run)
 
 
 class _Quantize(Tile):

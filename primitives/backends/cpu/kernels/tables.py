@@ -47,10 +47,8 @@ def _floats(k: Kernel, table: torch.Tensor, index: Value) -> Value:
 
 def encode(k: Kernel, values: Value, element: Element, rounding: str, draws: Value | None) -> Value:
     """The binary search of `Element.encode`. Each stage has a table of only the bounds that it can meet."""
-    bounds, codes = (
-        constant(_bounds, _CPU, element, rounding),
-        constant(_ranked_codes, _CPU, element).tolist(),
-    )
+    bounds = constant(_bounds, _CPU, element, rounding)
+    codes = constant(_ranked_codes, _CPU, element).tolist()
     stages, rank = (len(codes) - 1).bit_length(), k.constant(I32, 0, values.lanes)
     for step in (1 << stage for stage in reversed(range(stages))):
         is_above = values >= _floats(k, bounds[step : 1 << stages : 2 * step], rank)
