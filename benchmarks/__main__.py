@@ -1,6 +1,18 @@
 """Every benchmark, in one run."""
 
-from benchmarks import decoding, first_call, growth, harness, mla, nvfp4, overhead, project, quantize, scaled
+from benchmarks import (
+    decoding,
+    elements,
+    first_call,
+    growth,
+    harness,
+    mla,
+    nvfp4,
+    overhead,
+    project,
+    quantize,
+    scaled,
+)
 
 if __name__ == "__main__":
     harness.main(
@@ -8,6 +20,7 @@ if __name__ == "__main__":
         quantize.against_torchao,
         scaled.quantizing,
         scaled.integer_product,
+        elements.quantizing,
         nvfp4.measure,
         project.measure,
         decoding.measure,

@@ -44,7 +44,10 @@ def are_integers(a: Operand, b: Operand, by_group: bool = False) -> bool:
     """Whether the product is one sum of integers for each result."""
     pairs = ((a, -1), (b, -2))
     return all(
-        isinstance(q, QuantizedTensor) and type(q.format.element) is Integer and is_outer(q, axis, by_group)
+        isinstance(q, QuantizedTensor)
+        and type(q.format.element) is Integer
+        and q.format.element.fraction_bits == 0
+        and is_outer(q, axis, by_group)
         for q, axis in pairs
     )
 

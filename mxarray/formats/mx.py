@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from mxarray.core.blocks import without_gaps
 from mxarray.core.derived import constant
 from mxarray.core.geometry import Geometry
 from mxarray.core.record import named
@@ -45,6 +46,8 @@ class PowerOfTwo(ScaleType):
         amax, encoding, wanted = extremes["size"], request.encoding, given_part(request.scale, geometry)
         byte = _bytes(amax, encoding).clamp(0, NAN_SCALE - 1) if wanted is None else self.store(wanted).int()
         byte = byte.masked_fill_(amax.view(torch.int32) >= EXPONENT, NAN_SCALE)
+        if encoding.target < 0.5:  # only then does a block of zeros get a byte above 0
+            byte = without_gaps(byte, geometry)
         return Choice(
             byte.to(torch.uint8, memory_format=torch.contiguous_format),
             None,

@@ -140,3 +140,13 @@ def test_loading_needs_the_class_and_imports_nothing(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes().replace(name, b"tripwire_of_names.MacroExponents"))
     with pytest.raises(ValueError, match=r"holds no code\. Import or define MacroExponents first"):
         mx.load(path)
+
+
+def test_fixed_point_elements_are_not_summed_as_integers(backend):
+    q = mx.quantize(X, mx.per_axis(mx.Integer(4, 2)))
+    torch.testing.assert_close(q @ q.mT, mx.dequantize(q) @ mx.dequantize(q).T)
+
+
+def test_unused_scales_are_zero_under_a_small_table(backend):
+    format, groups = mx.Format(mx.Codebook([-0.1, 0, 0.1]), 8), mx.Groups.from_counts([0, 3])
+    assert mx.quantize(torch.ones(20, 8), format, -2, groups=groups).scales.count_nonzero() == 8

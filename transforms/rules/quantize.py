@@ -195,6 +195,8 @@ def quantize(
     fusible = quantizer.format.scaling._is_plain_factor and not callable(quantizer.scale_rule)
     if smooth is not None and (is_wanted(x) or is_wanted(smooth) or not fusible):
         source, smooth = smoothed(x, groups, smooth), None
+    has_global_scale = request.encoding.has_global_scale or global_scale is not None
+    check_axis("quantize", quantizer.format, request.axis, has_global_scale)
     geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
     parts = given.static(x, quantizer.format, geometry, scale, zero_point, global_scale)
     request = _for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))

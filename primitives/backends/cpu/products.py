@@ -45,7 +45,6 @@ class _Product:
             assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
             self._largest_term = factors.largest_term(a, b)
             fits = a.zero_point is None and b.zero_point is None and a.shape[-1] * self._largest_term < 2**31
-            fits = fits and all(q.format.grid.value(1).is_integer() for q in (a, b))
             self._dtype = torch.int8 if fits and gemm.has_int8_gemm() else torch.float32
         # A bfloat16 GEMM sums in float32 and rounds once, which is the whole job only for a bfloat16 result.
         elif dtype == torch.bfloat16 and not has_bias and gemm.has_bfloat16_gemm():
