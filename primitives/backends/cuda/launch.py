@@ -61,7 +61,7 @@ def shared_bytes(device: torch.device) -> int:
     """The shared memory that one program may have."""
     if device.type != "cuda":
         return _LEAST_SHARED_BYTES
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def slot_table(groups: Groups, rows: int, height: int, slots: int) -> torch.Tensor:

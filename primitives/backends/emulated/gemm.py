@@ -38,7 +38,8 @@ def _on_hopper(a: torch.Tensor, b: torch.Tensor, groups: Groups) -> torch.Tensor
     ends = row_indices.bounded_ends(groups, len(a if b.ndim == 3 else b)).int()
     if b.ndim == 2:
         sums = grouped_mm(_aligned(a.mT, (-1,)).mT, _aligned(b, (-1,)), ends)
-        return sums[:, : len(a), : b.shape[-1]]
+        is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0  # a Blackwell leaves such a group unwritten
+        return sums[:, : len(a), : b.shape[-1]].masked_fill_(is_empty[:, None, None], 0)
     sums = grouped_mm(_aligned(a, (-1,)), _aligned(b, (-2, -1)), ends)
     return sums[:, : b.shape[-1]].masked_fill_(row_indices.rows_past(groups, len(a)), 0)
 
