@@ -50,7 +50,7 @@ def _reciprocal(scale: torch.Tensor) -> torch.Tensor:
 
 def _doublings(parts: Parts) -> torch.Tensor:
     """The factor of each four values: 1, 2 or 4."""
-    return ((parts["eights"][..., None] + 1) * (parts["fours"].unflatten(-1, (-1, 2)) + 1)).flatten(-2)
+    return ((parts["eights"][..., None] + 1) * (torch.unflatten(parts["fours"], -1, (-1, 2)) + 1)).flatten(-2)
 
 
 class HiF4(Scaling):

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
-from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor, stored
-from mxarray.formats import e4m3, e8m0
-from mxarray.formats.request import GIVEN, Encoding, Request
-from mxarray.primitives.backends.base import PRODUCTS, Backend, Repertoire, is_ordinary
-from mxarray.primitives.backends.cpu import decode, products, quantize, refusals, rotate, search, shortcut
+from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats.request import Encoding, Request
+from mxarray.primitives import factors
+from mxarray.primitives.backends import reference
+from mxarray.primitives.backends.base import Backend
+from mxarray.primitives.backends.cpu import products, quantize, refusals, rotate, routes, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
-from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
 
 
 class Cpu(Backend):
@@ -27,25 +26,27 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
-        encodings = [e for e in params.get("encodings", ()) if not search.takes(e)]
-        return refusals.refusal(primitive, operands, encodings)
+        reasons = [refusals.refusal(primitive, (), ())]
+        reasons += map(routes.encoding_refusal, params.get("encodings", ()))
+        reasons += [
+            routes.operand_refusal(primitive, q) for q in operands if not routes.is_general(primitive, q)
+        ]
+        return next(filter(None, reasons), None)
 
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]:
-        routes, results = [search if search.takes(r.encoding) else quantize for r in requests], {}
-        for route in dict.fromkeys(routes):
-            results[route] = iter(
-                route.quantize(
-                    x, groups, [r for r, own in zip(requests, routes, strict=True) if own is route]
-                )
-            )
-        return [next(results[route]) for route in routes]
+        taken = [routes.quantizer(request.encoding) for request in requests]
+        shares: dict[routes.Quantize, list[Request]] = {}
+        for route, request in zip(taken, requests, strict=True):
+            shares.setdefault(route, []).append(request)
+        results = {route: route(x, groups, share) for route, share in shares.items()}
+        return [results[route].pop(0) for route in taken]
 
     def shortcut(
         self, like: torch.Tensor, encoding: Encoding
     ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-        return None if search.takes(encoding) else shortcut.plan(like, encoding)
+        return shortcut.plan(like, encoding) if routes.quantizer(encoding) is quantize.quantize else None
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
@@ -53,12 +54,20 @@ class Cpu(Backend):
         return rotate.rotate(x, groups, signs, axis, inverse)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-        return decode.dequantize(q, dtype)
+        return routes.dequantize(q, dtype)
 
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        if not (routes.is_general("matmul", a) and routes.is_general("matmul", b)):
+            if factors.are_integers(a, b):  # their sums must be exact
+                return reference.BACKEND.matmul(a, b, bias, dtype)
+            a, b = routes.for_product("matmul", a), routes.for_product("matmul", b)
         return products.matmul(a, b, bias, dtype)
 
     def grouped_matmul(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
+        if not (routes.is_general("grouped_matmul", a) and routes.is_general("grouped_matmul", b)):
+            if factors.are_integers(a, b, b.ndim == 2):
+                return reference.BACKEND.grouped_matmul(a, b, groups, dtype)
+            a, b = routes.for_product("grouped_matmul", a), routes.for_product("grouped_matmul", b)
         return products.grouped_matmul(a, b, groups, dtype)
 
 

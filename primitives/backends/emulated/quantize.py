@@ -9,10 +9,11 @@ import torch
 from mxarray.core import packing
 from mxarray.core.blocks import zero_past_groups
 from mxarray.core.derived import constant
+from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, geometry
 from mxarray.formats import Format, Request, search
-from mxarray.formats.element import look_up
+from mxarray.formats.element import Element, look_up
 from mxarray.formats.scale_type import ScaleType
 from mxarray.formats.source import Encoder, Quantized, Source, Values, own_encoder
 from mxarray.primitives.axes import smoothed
@@ -26,6 +27,11 @@ def prepared(x: torch.Tensor, groups: Groups | None, request: Request) -> torch.
     return x if signs is None else rotation.rotate(x, groups, signs, request.axis, False)
 
 
+def quantized(source: Source) -> Quantized:
+    encoding = source.request.encoding
+    return (search.quantize if encoding.scale_rule == "mse" else encoding.format.scaling._quantize)(source)
+
+
 def quantize(
     x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], encoder: Encoder = own_encoder
 ) -> list[QuantizedTensor]:
@@ -35,8 +41,9 @@ def quantize(
     shared, results = functools.cache(lambda: values(x)), []
     for request in requests:
         source, format = prepared(x, groups, request), request.encoding.format
-        method = search.quantize if request.encoding.scale_rule == "mse" else format.scaling._quantize
-        codes, scales, *others = method(Source(shared() if source is x else values(source), request, encoder))
+        codes, scales, *others = quantized(
+            Source(shared() if source is x else values(source), request, encoder)
+        )
         data = packing.pack(codes, format.element.storage_bits)
         results.append(assemble(data, scales.contiguous(), format, request.axis, x, groups, "plain", *others))
     return results
@@ -46,16 +53,25 @@ def _unpacked(q: QuantizedTensor) -> torch.Tensor:
     return packing.unpack(q.data, q.format.element.storage_bits, q.shape[-1])
 
 
+@functools.cache
+def _has_infinity(element: Element) -> bool:
+    return any(math.isinf(element.value(code)) for code in range(1 << element.bits))
+
+
+def saturated(q: Quantized, format: Format, geometry: Geometry, dtype: torch.dtype) -> torch.Tensor:
+    """The float32 values, within the range of `dtype` unless their code is infinite."""
+    element, limit = format.grid, torch.finfo(dtype).max
+    values = format.scaling._dequantize(q, element, geometry)
+    result = values.clamp(-limit, limit)
+    if _has_infinity(element):
+        return torch.where(element.decode(q.codes).isinf(), values, result)
+    return result
+
+
 def multiplied_out(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     """The definition of decoding, for plain layouts. Rows past the last group are arbitrary."""
-    element, codes, limit = q.format.grid, _unpacked(q), torch.finfo(dtype).max
-    values = q.format.scaling._dequantize(
-        Quantized(codes, q.scales, q.zero_point, q.global_scale), element, geometry(q)
-    )
-    saturated = values.clamp(-limit, limit)
-    if any(math.isinf(element.value(code)) for code in range(1 << element.bits)):
-        saturated = torch.where(element.decode(codes).isinf(), values, saturated)
-    return saturated.to(dtype)
+    parts = Quantized(_unpacked(q), q.scales, q.zero_point, q.global_scale)
+    return saturated(parts, q.format, geometry(q), dtype).to(dtype)
 
 
 def _every_value(format: Format, dtype: torch.dtype) -> torch.Tensor:

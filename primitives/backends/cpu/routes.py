@@ -1,0 +1,81 @@
+"""Which kernels serve a format. What the general ones refuse for its type or options runs in pieces."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import Operand, QuantizedTensor, stored
+from mxarray.formats import Format, e4m3, hif4
+from mxarray.formats.request import Encoding, Request
+from mxarray.primitives.backends.cpu import decode, hierarchies, pieces, quantize, refusals, search
+
+Quantize = Callable[[torch.Tensor, Groups | None, Sequence[Request]], list[QuantizedTensor]]
+
+
+@functools.cache
+def _block_refusal(format: Format, axis: int) -> str | None:
+    """Why the general kernels would refuse such blocks even with types that they know."""
+    known = Format(e4m3, format.block, torch.float32)
+    return refusals.refusal("quantize", (), [Encoding(known, axis, "amax", "nearest")])
+
+
+def _if_awkward(reason: str | None, format: Format, axis: int) -> str | None:
+    return reason if reason and reason == _block_refusal(format, axis) else None
+
+
+@functools.cache
+def encoding_refusal(encoding: Encoding) -> str | None:
+    if search.takes(encoding):
+        return None
+    return _if_awkward(refusals.refusal("quantize", (), [encoding]), encoding.format, encoding.axis)
+
+
+def operand_refusal(primitive: str, q: QuantizedTensor) -> str | None:
+    return _if_awkward(refusals.refusal(primitive, [q], ()), q.format, stored(q).axis)
+
+
+@functools.cache
+def quantizer(encoding: Encoding) -> Quantize:
+    if search.takes(encoding):
+        return search.quantize
+    if hierarchies.takes(encoding):
+        return hierarchies.quantize
+    return pieces.quantize if refusals.refusal("quantize", (), [encoding]) else quantize.quantize
+
+
+_GENERAL: dict[tuple[object, ...], bool] = {}
+
+
+def is_general(primitive: str, q: object) -> bool:
+    """Whether the general kernels take an operand."""
+    if not isinstance(q, QuantizedTensor):
+        return True
+    kind = (
+        primitive,
+        q.format,
+        q.axis,
+        q.transposed,
+        q.layout.c0,
+        q.global_scale is None,
+        q.zero_point is None,
+    )
+    if (found := _GENERAL.get(kind)) is None:
+        found = _GENERAL[kind] = refusals.refusal(primitive, [q], ()) is None
+    return found
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    if is_general("dequantize", q):
+        return decode.dequantize(q, dtype)
+    return hierarchies.dequantize(q, dtype) if hierarchies.decodes(q) else pieces.dequantize(q, dtype)
+
+
+def for_product(primitive: str, q: Operand) -> Operand:
+    """`q` if the general kernels take it, and else its exact values."""
+    if not isinstance(q, QuantizedTensor) or is_general(primitive, q):
+        return q
+    is_narrow = q.format == hif4 and q.global_scale is None
+    values = dequantize(stored(q), torch.bfloat16 if is_narrow else torch.float32)
+    return values.mT if q.transposed else values
