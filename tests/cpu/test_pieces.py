@@ -13,12 +13,15 @@ from tests.helpers import assert_equal, assert_product, decoded, run_python, spa
 
 
 class Squares(mx.Element):
-    """Three bits, and no zero."""
+    """Three bits, no zero, and a rounding of its own."""
 
     bits = 3
 
     def value(self, code):
         return (code - 3.5) * abs(code - 3.5)
+
+    def encode(self, values, rounding="nearest", draws=None):
+        return super().encode(values * 1.0625, rounding, draws)
 
 
 SQUARES = Squares()
@@ -33,6 +36,7 @@ QUANTIZERS = {
     "two levels": mx.Quantizer(mx.Format(SQUARES, 16, mx.e4m3), "four_over_six"),
     "tiles": mx.Format(SQUARES, (3, 20), mx.e4m3),
     "per axis": mx.per_axis(SQUARES),
+    "per axis, under a global scale": mx.Format(SQUARES, "axis", torch.float16, outer="tensor"),
     "per tensor": mx.per_tensor(SQUARES),
     "per axis, searched": mx.Quantizer(mx.Format(SQUARES, "axis"), "mse"),
     "per tensor, searched": mx.Quantizer(mx.Format(SQUARES, "tensor"), "mse"),
@@ -54,7 +58,12 @@ def test_pieces_equal_the_whole(name, axis):
     key = {"key": mx.random.key(3)} if getattr(quantizer, "needs_key", False) else {}
     assert_agrees(hard(2, 35, 139, dtype=torch.bfloat16), quantizer, axis, [torch.float16], **key)
     assert_agrees(hard(60, 139, dtype=torch.float32, finite=True), quantizer, axis, groups=GROUPS, **key)
-    assert_agrees(hard(3, 4, 21, 9, dtype=torch.float16).mT, quantizer, axis, **key)
+
+
+@both_axes
+def test_small_matrices_share_a_piece(axis):
+    x = hard(3, 4, 21, 9, dtype=torch.float16).mT
+    assert_agrees(x, mx.Quantizer(IF4, rounding="stochastic"), axis, key=mx.random.key(0))
 
 
 @both_axes

@@ -102,15 +102,29 @@ def _cut(whole: Geometry, rotation: int = 0, uncut: int | None = None) -> Iterat
             yield [_Piece(matrices, *window, group, start) for window in windows]
 
 
-def _widened(part: torch.Tensor, columns: int) -> torch.Tensor:
-    return torch.nn.functional.pad(part, (columns, 0)) if columns else part
+class _Margin(NamedTuple):
+    """Blocks that are put before a piece along `axis`."""
+
+    axis: int
+    length: int
+
+    def of_scales(self, cover: Geometry) -> "_Margin":
+        span = cover.spans.get(self.axis, 1)
+        return _Margin(self.axis, 0 if span is None else self.length // span)
+
+    def added(self, part: torch.Tensor) -> torch.Tensor:
+        sides = (self.length, 0) if self.axis == -1 else (0, 0, self.length, 0)
+        return torch.nn.functional.pad(part, sides) if self.length else part
+
+    def removed(self, part: torch.Tensor) -> torch.Tensor:
+        return part.narrow(self.axis, self.length, part.shape[self.axis] - self.length)
 
 
 class _Quantizer:
     """One request.
 
-    Where a scale is measured over all pieces of a group, each piece gets a margin of columns on its left.
-    That holds the group's extremes, so the format's own code finds the same scale in every piece.
+    Where a scale is measured over all pieces of a group, each piece gets a margin that holds the group's
+    extremes. So the format's own code finds the same scale in every piece.
     """
 
     def __init__(self, x: torch.Tensor, groups: Groups | None, request: Request) -> None:
@@ -175,28 +189,27 @@ class _Quantizer:
 
     def _quantize(self, piece: _Piece, extremes: torch.Tensor | None) -> None:
         x, element, key = self._prepared(piece), self._format.element, self._request.key
-        margin = 0 if extremes is None else _unit(self._whole, -1)
-
-        def margin_of(cover: Geometry) -> int:
-            span = cover.spans.get(-1, 1)
-            return 0 if span is None else margin // span
-
-        values = Values(_widened(x, margin), None, x.dtype)
+        is_block_a_row = self._whole.spans == {-1: None}
+        length = 0 if extremes is None else len(extremes) if is_block_a_row else _unit(self._whole, -1)
+        margin = _Margin(-2 if is_block_a_row else -1, length)
+        values = Values(margin.added(x), None, x.dtype)
         if extremes is not None:
-            values.signed[0, 0, : len(extremes)] = extremes
+            values.signed.movedim(margin.axis, -1)[0, 0, : len(extremes)] = extremes
         given = {
-            name: _widened(piece.of_scales(part, cover), margin_of(cover))
+            name: margin.of_scales(cover).added(piece.of_scales(part, cover))
             for name, (part, cover) in self._given.items()
         }
         request = self._request.replace(**given) if given else self._request
-        draws = None if key is None else _widened(self._draws(piece, key), margin)
+        draws = None if key is None else margin.added(self._draws(piece, key))
         result = definition.quantized(Source(values, request, elements.encode, draws))
         data = piece.of_data(_stack(self._parts["data"]), element.storage_bits)
-        data.copy_(elements.pack(result.codes[..., margin:], element))
+        data.copy_(elements.pack(margin.removed(result.codes), element))
         for name, cover in self._covers.items():
+            found = getattr(result, name).reshape(
+                cover._replace(shape=values.signed.shape, groups=None).scale_shape
+            )
             target = piece.of_scales(_stack(self._parts[name].view(cover.scale_shape)), cover)
-            found = getattr(result, name).reshape(*target.shape[:2], margin_of(cover) + target.shape[2])
-            target.copy_(found[..., margin_of(cover) :])
+            target.copy_(margin.of_scales(cover).removed(found))
 
 
 def _is_indivisible(x: torch.Tensor, groups: Groups | None, encoding: Encoding) -> bool:
