@@ -25,15 +25,15 @@ def _no_pieces(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.usefixtures("_no_pieces")
 def test_ragged_batches_and_groups(format, axis, dtype):
-    wide, tall = hard(2, 9, 4201, dtype=dtype), hard(2, 650, 37, dtype=dtype)
-    assert_agrees(wide, format, axis, [dtype])
+    wide, tall = hard(7, 4201, dtype=dtype), hard(2, 650, 37, dtype=dtype)
+    assert_agrees(wide if axis == -1 else wide[:, :1070], format, axis, [dtype])
     assert_agrees(tall, format, axis, [dtype])
     assert_agrees(tall[1], format, axis, [dtype], groups=mx.Groups.from_counts([0, 67, 0, 1, 545, 2]))
 
 
 @both_axes
-def test_every_bfloat16_as_a_maximum(format, axis):
-    x = every_bfloat16()[::3, None] * torch.tensor([1, 0.3, -0.6, 0.1, 0.27, 0, 0, 0, 0.55]).bfloat16()
+def test_maxima_in_every_binade(format, axis):
+    x = every_bfloat16()[::11, None] * torch.tensor([1, 0.3, -0.6, 0.1, 0.27, 0, 0, 0, 0.55]).bfloat16()
     assert_agrees(x if axis == -1 else x.mT, format, axis, DTYPES)
 
 

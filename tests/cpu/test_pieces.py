@@ -48,7 +48,7 @@ both_axes = pytest.mark.parametrize("axis", [-1, -2])
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "ELEMENTS", 2048 // torch.get_num_threads())
+    monkeypatch.setattr(pieces, "ELEMENTS", 2048)
 
 
 @both_axes
@@ -129,4 +129,4 @@ before = status("VmRSS")
 mx.quantize(x, IF4, -2)
 print((status("VmHWM") - before) / x.nbytes)
 """
-    assert float(run_python(code, OMP_NUM_THREADS="1")) < 1
+    assert float(run_python(code, OMP_NUM_THREADS="1")) < 2

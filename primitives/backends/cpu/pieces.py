@@ -22,8 +22,8 @@ from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends.cpu import elements, memory, rotate
 from mxarray.primitives.backends.emulated import quantize as definition
 
-ELEMENTS = 1 << 17
-"""The values of a piece, for each thread."""
+ELEMENTS = 1 << 18
+"""The values of a piece. It does not grow with the threads, since peak memory would too."""
 _BYTE_RUN = 8
 """This many codes of any width fill whole bytes."""
 _NARROWEST = 64
@@ -89,16 +89,16 @@ def _unit(whole: Geometry, axis: int, rotation: int = 0) -> int:
 def _cut(whole: Geometry, rotation: int = 0, uncut: int | None = None) -> Iterator[list[_Piece]]:
     """The pieces of each group of a few matrices, which have the whole length of the `uncut` axis."""
     *batch, rows, columns = whole.shape
-    size, unit = ELEMENTS * torch.get_num_threads(), _unit(whole, -1, rotation)
+    unit = _unit(whole, -1, rotation)
     ends = [rows] if whole.groups is None else whole.groups.ends.tolist()
     for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
         length = max(end - start, 1)
         lowest = length if uncut == -2 else _unit(whole, -2, rotation)
-        widest = columns if uncut == -1 else max(size // min(lowest, length), _NARROWEST)
+        widest = columns if uncut == -1 else max(ELEMENTS // min(lowest, length), _NARROWEST)
         width = min(-(-widest // unit) * unit, columns)
-        height = max(size // (width * lowest), 1) * lowest
+        height = max(ELEMENTS // (width * lowest), 1) * lowest
         windows = list(itertools.product(_runs(range(start, end), height), _runs(range(columns), width)))
-        for matrices in _runs(range(math.prod(batch)), max(size // (length * columns), 1)):
+        for matrices in _runs(range(math.prod(batch)), max(ELEMENTS // (length * columns), 1)):
             yield [_Piece(matrices, *window, group, start) for window in windows]
 
 
