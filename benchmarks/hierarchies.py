@@ -79,11 +79,11 @@ def quantizing(options: harness.Options) -> harness.Report:
 
 
 def projection(options: harness.Options) -> harness.Report:
-    x = options.square(2048)
+    x, key = options.square(2048), mx.random.key(0)
     plain = mx.Recipe(mx.Dot(None, None), mx.Dot(None, None), mx.Dot(None, None))
 
     def step(recipe: mx.Recipe) -> Callable[[], object]:
-        return lambda: mx.vjp(lambda x, w: mx.project(x, w, recipe=recipe), x, x)[1](x)
+        return lambda: mx.vjp(lambda x, w: mx.project(x, w, recipe=recipe, key=key), x, x)[1](x)
 
     seconds = options.time(hif4=step(mx.recipes.hif4), bfloat16=step(plain))
     row = [*map(harness.milliseconds, seconds.values()), f"{seconds['hif4'] / seconds['bfloat16']:.2f}x"]
