@@ -49,7 +49,6 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [page for page in DOCS if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
-@pytest.mark.filterwarnings("ignore:.*the cpu backend has no kernel for:mxarray.FallbackWarning")
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "mx" in run_examples(page)
