@@ -11,7 +11,8 @@ from mxarray.testing import modes
 
 _CUDA_NOTE = (
     "'native' holds only inside `with mx.backend('cuda')`, where the rest raises. Outside it, every call\n"
-    "is emulated. `mxarray verify --device cuda` checks both on this card."
+    "is emulated. Both were written without a run on a real card: `mxarray verify --device cuda`\n"
+    "checks them on this one."
 )
 
 

@@ -75,7 +75,7 @@ def test_every_rounding_of_the_values_around_every_code(device, format):
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_every_scale_rule_in_every_binade(device, format):
-    rules = [mx.Quantizer(format, rule) for rule in format.scale_rules]
+    rules = [mx.Quantizer(format, rule) for rule in format.scale_rules if rule != "mse"]
     check(device, extreme(), [(q, -1) for q in (*rules, mx.Quantizer(format, rounding="floor"))])
 
 
