@@ -1,17 +1,96 @@
-"""Quantizing with `scale_rule="mse"`."""
+"""Quantizing with `scale_rule="mse"`: the default rule, a kernel that improves its scales, and encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
+from mxarray.core.blocks import by_block
+from mxarray.core.geometry import Extent, Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor
-from mxarray.formats.request import Encoding, Request
+from mxarray.core.tensor import QuantizedTensor, assemble
+from mxarray.core.torch_internals import materialized
+from mxarray.formats import Quantizer, search
+from mxarray.formats.request import GIVEN, Encoding, Request
+from mxarray.formats.scale_type import ScaleType
+from mxarray.primitives.axes import smoothed
+from mxarray.primitives.backends import reference
+from mxarray.primitives.backends.cpu import memory, passes, refusals, rotate
+from mxarray.primitives.backends.cpu import quantize as ordinary
+from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.kernels import search as kernels
+
+_TASK_VALUES = 1 << 15
 
 
 def takes(encoding: Encoding) -> bool:
-    return False
+    if encoding.scale_rule != "mse" or not isinstance(encoding.format.scaling, ScaleType):
+        return False
+    rules = (encoding.format.scale_rules[0], GIVEN)
+    return refusals.refusal("quantize", (), [encoding._replace(scale_rule=rule) for rule in rules]) is None
 
 
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
-    raise NotImplementedError
+    if x.numel() == 0:
+        return reference.BACKEND.quantize(x, groups, requests)
+    return [_quantize(x, groups, request) for request in requests]
+
+
+def _quantize(source: torch.Tensor, groups: Groups | None, request: Request) -> QuantizedTensor:
+    format, x = request.encoding.format, materialized(smoothed(source, groups, request.smooth))
+    if (signs := request.signs(x.device)) is not None:
+        x = rotate.rotate(x, groups, signs, request.axis, False)
+    quantizer = cast(Quantizer, request.quantizer).replace(scale_rule=format.scale_rules[0])
+    request = request.replace(quantizer=quantizer, smooth=None, rotation=None, rotation_key=None)
+    trial = request.replace(quantizer=quantizer.replace(rounding="nearest"), key=None)
+    trial = trial if quantizer.needs_key else request
+    (first,) = ordinary.quantize(x, groups, [trial])
+    bits = _best(x, Geometry(x.shape, format, request.axis, groups), trial.encoding, first)
+    parts = search.given_parts(request, bits, first.zero_point, first.global_scale)
+    (q,) = ordinary.quantize(x, groups, [request.replace(**parts)])
+    return assemble(q.data, q.scales, format, q.axis, source, groups, "plain", q.zero_point, q.global_scale)
+
+
+def _best(x: torch.Tensor, geometry: Geometry, encoding: Encoding, first: QuantizedTensor) -> torch.Tensor:
+    format, outer = encoding.format, first.global_scale
+    bits = format.scaling._scale_type.to_bits(first.scales).int()
+    if outer is not None:
+        outer = by_block(outer.reshape(geometry.outer.scale_shape), geometry).expand_as(bits).contiguous()
+    parts = (bits, outer, first.zero_point)
+    if format.block != "tensor":
+        _run(kernels.source, x, geometry, encoding, parts)
+        return bits
+
+    def by_row(part: torch.Tensor) -> torch.Tensor:
+        return geometry.expand(part).expand(*part.shape[:-2], x.shape[-2], 1).contiguous()
+
+    rows = Geometry(x.shape, Extent(1, None), -1, geometry.groups)
+    row_parts = [None if part is None else by_row(part) for part in parts]
+
+    def errors(candidates: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        table = torch.stack([by_row(candidate) for candidate in candidates])
+        arguments = kernels.RoundArguments(table.data_ptr(), len(table), table[0].nbytes)
+        _run(kernels.round_source, x, rows, encoding, row_parts, *arguments)
+        return search.column_sums(table.view(torch.float32), geometry.groups).unbind()
+
+    return search.best(format, bits, errors)
+
+
+def _run(
+    source: Callable[..., str],
+    x: torch.Tensor,
+    geometry: Geometry,
+    encoding: Encoding,
+    parts: Sequence[torch.Tensor | None],
+    *arguments: int,
+) -> None:
+    """A task holds whole blocks, however long they are."""
+    (rows, columns), spans, grid = x.shape[-2:], passes.spans_of(geometry), passes.Grid(geometry)
+    height = kernels.BLOCKS if spans.rows == 1 else spans.rows or rows + 1
+    unit = 4 * kernels.BLOCKS * (spans.columns or columns)
+    strip = max(_TASK_VALUES // (height * unit), 1) * unit
+    tiles = passes.Tiles(x, None if geometry.groups is None else geometry.groups.ends.tolist(), height, 1)
+    tiling = tiles.tiling._replace(strip=strip, strip_count=-(-columns // strip))
+    kernel = compiler.kernel(source, encoding, spans, x.dtype)
+    words = (*tiling, x.data_ptr(), *grid.arguments, *map(memory.address, parts), *arguments)
+    launch.launch([(kernel, words)], tiles.count // tiles.tiling.strip_count * tiling.strip_count, x.numel())
