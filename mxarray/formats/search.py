@@ -39,7 +39,7 @@ def quantize(source: Source) -> Quantized:
     scaling, scale_type = format.scaling, format.scaling._scale_type
     first = scaling._quantize(trial)
     default = scale_type.to_bits(scaling._primary(first.scales)).int()
-    # Errors are measured in the binade of the largest value under the default scale, so squares stay in range.
+    # Squares stay in range in the binade of the largest value that the default scale reaches.
     largest = scaling._block_scales(
         scale_type.from_bits(default.clamp(*scale_type.code_range)), first.global_scale, geometry
     )
@@ -62,7 +62,7 @@ def quantize(source: Source) -> Quantized:
 def best(
     format: Format, default: torch.Tensor, errors: Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
 ) -> torch.Tensor:
-    """Scales are the int32 of their bits. `errors` gives each block's error under each of a round's scales."""
+    """Scales are the int32 of their bits. `errors` gives the blocks' errors for each scale of a round."""
     lowest, highest = format.scaling._scale_type.code_range
     chosen, least = default, torch.full_like(default, math.inf, dtype=torch.float32)
     for steps in rounds(format):

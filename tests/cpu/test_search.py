@@ -9,7 +9,12 @@ from mxarray.primitives.backends.cpu import search
 from tests.helpers import assert_same_bytes, varied
 
 FORMATS = [mx.nvfp4, mx.nvfp4_2d, mx.mxfp4, mx.mxfp8, mx.mxint8, mx.Format(mx.e2m1, (8, 24))]
-FORMATS += [mx.per_block(mx.int4, 32), mx.per_block(mx.e4m3, 96), mx.per_axis(mx.int8), mx.per_tensor(mx.int4)]
+FORMATS += [
+    mx.per_block(mx.int4, 32),
+    mx.per_block(mx.e4m3, 96),
+    mx.per_axis(mx.int8),
+    mx.per_tensor(mx.int4),
+]
 COUNTS = [35, 0, 1, 70, 0]
 
 
@@ -38,3 +43,31 @@ def check(x, format, axis=-1, groups=None, key=None, **options):
 def test_hard_values_with_and_without_groups(format, axis, dtype):
     check(hard(dtype), format, axis)
     check(hard(dtype), format, axis, mx.Groups.from_counts(COUNTS))
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        (mx.per_block(mx.int4, 32), {"symmetric": False}),
+        (mx.per_tensor(mx.int8), {"symmetric": False, "rounding": "floor"}),
+        (mx.mxfp4, {"prescale": 0.75, "rounding": "floor"}),
+        (mx.nvfp4, {"scale_max": 256, "rounding": "stochastic"}),
+        (mx.per_block(mx.e2m1, 8), {"target_max": 4, "rounding": "away"}),
+        (mx.per_block(mx.hif8, 16), {}),
+        (mx.Format(mx.Minifloat(3, 0), 8), {}),
+    ],
+    ids=str,
+)
+def test_options_and_elements(format, options):
+    key = mx.random.key(0) if options.get("rounding") == "stochastic" else None
+    check(hard(torch.float16), format, -1, mx.Groups.from_counts(COUNTS), key, **options)
+
+
+@pytest.mark.parametrize("format", [mx.nvfp4, mx.per_axis(mx.int8), mx.per_tensor(mx.int4)], ids=str)
+def test_shapes_from_empty_to_several_tasks(format):
+    for shape in [(0, 5), (1, 1), (3, 4500), (1100, 70)]:
+        check(varied(*shape, dtype=torch.bfloat16), format, -1)
+        check(varied(*shape), format, -2)
+    check(varied(50, dtype=torch.bfloat16), format)
+    check(varied(40, 33).mT, format, -2)
+    check(varied(20, 3, 9), format, 0)

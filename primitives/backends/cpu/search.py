@@ -1,5 +1,6 @@
 """Quantizing with `scale_rule="mse"`: the default rule, a kernel that improves its scales, and encoding."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -19,6 +20,7 @@ from mxarray.primitives.backends.cpu import memory, passes, refusals, rotate
 from mxarray.primitives.backends.cpu import quantize as ordinary
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import search as kernels
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES
 
 _TASK_VALUES = 1 << 15
 
@@ -86,8 +88,8 @@ def _run(
 ) -> None:
     """A task holds whole blocks, however long they are."""
     (rows, columns), spans, grid = x.shape[-2:], passes.spans_of(geometry), passes.Grid(geometry)
-    height = kernels.BLOCKS if spans.rows == 1 else spans.rows or rows + 1
-    unit = 4 * kernels.BLOCKS * (spans.columns or columns)
+    height = kernels.lanes(spans) if spans.rows == 1 else spans.rows or rows + 1
+    unit = math.lcm(kernels.lanes(spans) * (spans.columns or columns), LANES)
     strip = max(_TASK_VALUES // (height * unit), 1) * unit
     tiles = passes.Tiles(x, None if geometry.groups is None else geometry.groups.ends.tolist(), height, 1)
     tiling = tiles.tiling._replace(strip=strip, strip_count=-(-columns // strip))

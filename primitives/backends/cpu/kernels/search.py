@@ -20,9 +20,14 @@ from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans, Tile
 
-BLOCKS = 8
-"""How many are searched at once."""
-_PIECE, _LEVELS = 32, 40
+_VALUES = 256
+"""In a piece, over all lanes."""
+_LEVELS = 32
+
+
+def lanes(spans: Spans) -> int:
+    """A tall block leaves the cache, so its neighbours in a cache line are searched with it."""
+    return 32 if spans.columns == 1 and (spans.rows or math.inf) > 128 else 8
 
 
 class Arguments(NamedTuple):
@@ -42,7 +47,7 @@ class RoundArguments(NamedTuple):
 
 
 def _rounded(k: Kernel, scaled: Value, values: Value, element: Element, rounding: str) -> Value:
-    """The element's values. Where they are evenly spaced, adding a number whose last place is a step rounds."""
+    """To the element's values. Adding a number whose last place is one step rounds to nearest."""
     if rounding == "nearest" and type(element) is Integer and element.bits > 1:
         shift = 1.5 * 2.0 ** (23 - element.fraction_bits)
         return scaled.max(element.min).min(element.max) + shift - shift
@@ -85,17 +90,18 @@ def _pairwise(term: Callable[[int], Value], start: int, count: int) -> Value:
 
 class _Search(Tile):
     def __init__(self, encoding: Encoding, spans: Spans, dtype: torch.dtype) -> None:
-        super().__init__(dtype, BLOCKS)
+        super().__init__(dtype, lanes(spans))
         k, format = self.k, encoding.format
         self.encoding, self.spans, self.element = encoding, spans, format.grid
         self.scale_type, self.rounds = format.scaling._scale_type, search.rounds(format)
         self.reader, self.a = ScaleReader(k, spans), k.arguments(Arguments)
         self.is_divided = encoding.has_outer and not format.is_two_level
         self.pads_with_nan = all(self.element.value(code) for code in range(1 << self.element.bits))
+        longest = _VALUES // self.lanes
         if spans.columns == 1:
-            self.piece = min(1 << ((spans.rows or _PIECE) - 1).bit_length(), _PIECE)
+            self.piece = min(1 << ((spans.rows or longest) - 1).bit_length(), longest)
         else:
-            self.piece = math.gcd(spans.columns or _PIECE, _PIECE)
+            self.piece = math.gcd(spans.columns or longest, longest)
         self.is_one_piece = (spans.rows or math.inf) * (spans.columns or math.inf) <= self.piece
         self.most = max(map(len, self.rounds))
         self.values, self.quotients = (self.vectors(self.piece) for _ in range(2))
@@ -183,7 +189,7 @@ class _Search(Tile):
     def lines(
         self, address: Value, stride: Value, count: int, width: int, length: Callable[[Value], Value]
     ) -> Callable[[int, int, int], Value]:
-        """Read `count` lines of `width` values. `length(line)` says how many exist, and no later line has more."""
+        """A reader of `count` lines of `width` values, of which `length(line)` exist. The last has fewest."""
         k, size = self.k, self.dtype.itemsize
         start, step = k.variable(address), k.variable(stride)
         with k.when(length(k.constant(I64, count - 1)) < width):
@@ -214,6 +220,8 @@ class _Search(Tile):
             at = self.lines(
                 address, row_bytes, piece, self.lanes, lambda i: (row + i < self.end_row).where(self.count, 0)
             )
+            for line in range(piece):
+                k.prefetch(address + (piece + line) * row_bytes)
             return [at(line, 0, self.lanes) for line in range(piece)]
         if span is None:
             row, column, stride = self.first_row, index * piece, row_bytes
