@@ -112,4 +112,5 @@ def column_sums(terms: torch.Tensor, groups: Groups | None) -> torch.Tensor:
     ends = groups.ends.index_select(0, row_indices.scale_index(rows + 1, None, groups, terms.device))
     for stage in range(rows.bit_length()):
         terms = terms + terms.index_select(-2, torch.where(row + 2**stage < ends, row + 2**stage, rows))
-    return terms.index_select(-2, torch.where(groups.counts > 0, groups.starts, rows))
+    starts = groups.starts
+    return terms.index_select(-2, torch.where(starts < groups.ends, starts, rows))

@@ -5,6 +5,7 @@ import torch
 
 import mxarray as mx
 from mxarray.formats.request import Request
+from mxarray.primitives.backends import cpu, reference
 from mxarray.primitives.backends.cpu import search
 from tests.helpers import assert_same_bytes, varied
 
@@ -70,4 +71,32 @@ def test_shapes_from_empty_to_several_tasks(format):
         check(varied(*shape), format, -2)
     check(varied(50, dtype=torch.bfloat16), format)
     check(varied(40, 33).mT, format, -2)
-    check(varied(20, 3, 9), format, 0)
+
+
+def test_a_leading_axis():
+    check(varied(40, 3, 9), mx.mxfp4, 0)
+
+
+def test_smoothing():
+    x, smooth, groups = (
+        varied(109, 40, dtype=torch.bfloat16),
+        varied(5, 40).abs(),
+        mx.Groups.from_counts(COUNTS),
+    )
+    results = []
+    for name in ("cpu", "reference"):
+        with mx.backend(name):
+            results.append(
+                mx.quantize(x, mx.per_axis(mx.int8), -2, groups=groups, scale_rule="mse", smooth=smooth)
+            )
+    assert_same_bytes(*results)
+    assert results[0].dtype == torch.bfloat16
+
+
+def test_rotated_and_plain_requests_in_one_call():
+    x, groups, quantizer = varied(109, 64), mx.Groups.from_counts(COUNTS), mx.Quantizer(mx.nvfp4, "mse")
+    requests = [Request(quantizer, -2, rotation=mx.Hadamard(16)), Request(mx.Quantizer(mx.mxfp8))]
+    requests.append(Request(quantizer, -2))
+    found, expected = (module.BACKEND.quantize(x, groups, requests) for module in (cpu, reference))
+    for pair in zip(found, expected, strict=True):
+        assert_same_bytes(*pair)
