@@ -1,5 +1,8 @@
 """The scale search of the cpu backend, against the reference."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 
@@ -31,12 +34,16 @@ def hard(dtype):
 
 
 def check(x, format, axis=-1, groups=None, key=None, **options):
-    quantizer = mx.Quantizer(format, "mse", **options)
-    assert search.takes(Request(quantizer, axis).encoding)
+    call = functools.partial(
+        mx.quantize, x, format, axis, groups=groups, scale_rule="mse", key=key, **options
+    )
     with mx.backend("reference"):
-        expected = quantizer(x, axis, groups, key)
-    with mx.backend("cpu"):
-        assert_same_bytes(quantizer(x, axis, groups, key), expected)
+        expected = call()
+    with mx.backend("cpu"), mock.patch.object(search, "quantize", wraps=search.quantize) as kernel:
+        found = call()
+    kernel.assert_called_once()
+    assert_same_bytes(found, expected)
+    assert found.dtype == expected.dtype
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -78,19 +85,8 @@ def test_a_leading_axis():
 
 
 def test_smoothing():
-    x, smooth, groups = (
-        varied(109, 40, dtype=torch.bfloat16),
-        varied(5, 40).abs(),
-        mx.Groups.from_counts(COUNTS),
-    )
-    results = []
-    for name in ("cpu", "reference"):
-        with mx.backend(name):
-            results.append(
-                mx.quantize(x, mx.per_axis(mx.int8), -2, groups=groups, scale_rule="mse", smooth=smooth)
-            )
-    assert_same_bytes(*results)
-    assert results[0].dtype == torch.bfloat16
+    x, groups = varied(109, 40, dtype=torch.bfloat16), mx.Groups.from_counts(COUNTS)
+    check(x, mx.per_axis(mx.int8), -2, groups, smooth=varied(5, 40).abs())
 
 
 def test_rotated_and_plain_requests_in_one_call():
@@ -100,3 +96,27 @@ def test_rotated_and_plain_requests_in_one_call():
     found, expected = (module.BACKEND.quantize(x, groups, requests) for module in (cpu, reference))
     for pair in zip(found, expected, strict=True):
         assert_same_bytes(*pair)
+
+
+@pytest.mark.parametrize(
+    ("format", "axis"),
+    [
+        (mx.per_block(mx.nf4, 64), -1),
+        (mx.per_block(mx.Codebook([-1.5, -0.25, 0.5, 1]), 24), -1),
+        (mx.per_axis(mx.Integer(1)), -2),
+        (mx.Format(mx.int3, 16, torch.float16), -2),
+        (mx.Format(mx.int2, 32, torch.bfloat16, outer=64), -1),
+        (mx.Format(mx.e2m1, 20, outer="axis"), -2),
+        (mx.Format(mx.e2m1, 16, mx.ue5m3, outer=None), -1),
+        (mx.Format(mx.int4, 8, mx.e2m3, outer=32), -2),
+    ],
+    ids=str,
+)
+def test_tables_and_other_scales(format, axis):
+    check(hard(torch.float32), format, axis, mx.Groups.from_counts(COUNTS))
+
+
+@pytest.mark.parametrize("format", [mx.nvfp4, mx.mxfp4, mx.per_block(mx.int4, 32)], ids=str)
+def test_a_given_global_scale(format):
+    outer = torch.tensor([0.003, 1, 2.0**-120, 1, 2.0**-20, 7, 1])
+    check(hard(torch.bfloat16), format, global_scale=outer)

@@ -13,7 +13,6 @@ from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.core.torch_internals import materialized
 from mxarray.formats import Quantizer, search
 from mxarray.formats.request import GIVEN, Encoding, Request
-from mxarray.formats.scale_type import ScaleType
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cpu import memory, passes, refusals, rotate
@@ -26,10 +25,12 @@ _TASK_VALUES = 1 << 15
 
 
 def takes(encoding: Encoding) -> bool:
-    if encoding.scale_rule != "mse" or not isinstance(encoding.format.scaling, ScaleType):
+    if encoding.scale_rule != "mse":
         return False
-    rules = (encoding.format.scale_rules[0], GIVEN)
-    return refusals.refusal("quantize", (), [encoding._replace(scale_rule=rule) for rule in rules]) is None
+    format, last = encoding.format, encoding._replace(scale_rule=GIVEN)
+    if kernels.divides_first(encoding):
+        last = last._replace(format=format.replace(outer=None), is_outer_given=False)
+    return not refusals.refusal("quantize", (), [encoding._replace(scale_rule=format.scale_rules[0]), last])
 
 
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
@@ -47,10 +48,26 @@ def _quantize(source: torch.Tensor, groups: Groups | None, request: Request) -> 
     trial = request.replace(quantizer=quantizer.replace(rounding="nearest"), key=None)
     trial = trial if quantizer.needs_key else request
     (first,) = ordinary.quantize(x, groups, [trial])
-    bits = _best(x, Geometry(x.shape, format, request.axis, groups), trial.encoding, first)
-    parts = search.given_parts(request, bits, first.zero_point, first.global_scale)
-    (q,) = ordinary.quantize(x, groups, [request.replace(**parts)])
-    return assemble(q.data, q.scales, format, q.axis, source, groups, "plain", q.zero_point, q.global_scale)
+    geometry, outer = Geometry(x.shape, format, request.axis, groups), first.global_scale
+    bits = _best(x, geometry, trial.encoding, first)
+    request = request.replace(**search.given_parts(request, bits, first.zero_point, outer))
+    if outer is not None and kernels.divides_first(trial.encoding):
+        x, inner = _quotients(x, geometry.outer, outer), quantizer.replace(format=format.replace(outer=None))
+        request = request.replace(quantizer=inner, global_scale=None)
+    (q,) = ordinary.quantize(x, groups, [request])
+    return assemble(q.data, q.scales, format, q.axis, source, groups, "plain", q.zero_point, outer)
+
+
+def _ends(geometry: Geometry) -> list[int] | None:
+    return None if geometry.groups is None else geometry.groups.ends.tolist()
+
+
+def _quotients(x: torch.Tensor, geometry: Geometry, outer: torch.Tensor) -> torch.Tensor:
+    out, spans, grid = memory.empty(x.shape, torch.float32), passes.spans_of(geometry), passes.Grid(geometry)
+    kernel = compiler.kernel(kernels.quotients_source, spans, x.dtype)
+    arguments = (x.data_ptr(), *grid.arguments, outer.data_ptr(), out.data_ptr())
+    passes.run(x, _ends(geometry), [passes.Step(None, 1, lambda tiling, _: (kernel, (*tiling, *arguments)))])
+    return out
 
 
 def _best(x: torch.Tensor, geometry: Geometry, encoding: Encoding, first: QuantizedTensor) -> torch.Tensor:
@@ -91,7 +108,7 @@ def _run(
     height = kernels.lanes(spans) if spans.rows == 1 else spans.rows or rows + 1
     unit = math.lcm(kernels.lanes(spans) * (spans.columns or columns), LANES)
     strip = max(_TASK_VALUES // (height * unit), 1) * unit
-    tiles = passes.Tiles(x, None if geometry.groups is None else geometry.groups.ends.tolist(), height, 1)
+    tiles = passes.Tiles(x, _ends(geometry), height, 1)
     tiling = tiles.tiling._replace(strip=strip, strip_count=-(-columns // strip))
     kernel = compiler.kernel(source, encoding, spans, x.dtype)
     words = (*tiling, x.data_ptr(), *grid.arguments, *map(memory.address, parts), *arguments)

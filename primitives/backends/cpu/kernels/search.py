@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.formats import DualLevel, Element, FloatScale, Integer, Minifloat, search
+from mxarray.formats import Element, Integer, Minifloat, search
 from mxarray.formats.request import Encoding
 from mxarray.formats.scaling import LARGEST, TINY
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value, width_of
-from mxarray.primitives.backends.cpu.kernels import codes, floats
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans, Tile
 
@@ -69,6 +69,16 @@ def _ignores_sign(element: Element, rounding: str) -> bool:
     return is_plain and rounding == "nearest"
 
 
+def divides_first(encoding: Encoding) -> bool:
+    """Whether the blocks see the values over their global scale."""
+    return encoding.has_outer and not encoding.format.is_two_level
+
+
+def _quotients(values: Value, outer: Value) -> Value:
+    sizes = scales.quotient(values.abs(), outer.equals(0).where(1, outer))
+    return (sizes.view(I32) | values.view(I32) & -(1 << 31)).view(F32)
+
+
 def _transposed(rows: list[Value]) -> list[Value]:
     """Of 8 by 8 lanes, in the three shuffles that x86 has."""
     for distance, low, shift in (
@@ -95,7 +105,7 @@ class _Search(Tile):
         self.encoding, self.spans, self.element = encoding, spans, format.grid
         self.scale_type, self.rounds = format.scaling._scale_type, search.rounds(format)
         self.reader, self.a = ScaleReader(k, spans), k.arguments(Arguments)
-        self.is_divided = encoding.has_outer and not format.is_two_level
+        self.is_divided = divides_first(encoding)
         self.pads_with_nan = all(self.element.value(code) for code in range(1 << self.element.bits))
         longest = _VALUES // self.lanes
         if spans.columns == 1:
@@ -104,8 +114,9 @@ class _Search(Tile):
             self.piece = math.gcd(spans.columns or longest, longest)
         self.is_one_piece = (spans.rows or math.inf) * (spans.columns or math.inf) <= self.piece
         self.most = max(map(len, self.rounds))
-        self.values, self.quotients = (self.vectors(self.piece) for _ in range(2))
-        self.candidates, self.scales, self.factors, self.errors = (self.vectors(self.most) for _ in range(4))
+        self.values, self.quotients = self.vectors(self.piece), self.vectors(self.piece)
+        self.candidates, self.errors = self.vectors(self.most), self.vectors(self.most)
+        self.block_scales, self.factors = self.vectors(self.most), self.vectors(self.most)
         self.partial_sums = self.vectors(self.most * _LEVELS)
 
     def vectors(self, count: int) -> Callable[[Value | int], Value]:
@@ -146,7 +157,7 @@ class _Search(Tile):
         if self.is_one_piece:
             self.fetch(k.constant(I64, 0))
 
-    def read(self, base: Value, scalar: Any) -> Value:
+    def read(self, base: Value, scalar: Type) -> Value:
         k, size = self.k, width_of(scalar) // 8
         address, result = base + self.position * size, k.variable(k.constant(scalar, 0, self.lanes))
         with k.when(self.count.equals(self.lanes)):
@@ -166,10 +177,8 @@ class _Search(Tile):
         return bits.max(lowest).min(highest)
 
     def scale(self, bits: Value) -> Value:
-        if isinstance(self.scale_type, FloatScale):
-            return floats.widen(bits.to(floats.bits_type(self.scale_type.dtype)), self.scale_type.dtype)
-        table = self.scale_type.load(torch.arange(256, dtype=torch.uint8, device="cpu"))
-        return self.k.lookup(F32, table.tolist(), bits)
+        format = self.encoding.format
+        return scales.value(self.k, bits.to(scales.stored_type(format)), format)
 
     def with_outer(self, scale: Value) -> Value:
         return scale if self.outer is None else (scale * self.outer).min(LARGEST)
@@ -183,7 +192,7 @@ class _Search(Tile):
         else:
             factor = 1 / scale * self.encoding.prescale
         self.k.store(self.candidates(index), bits)
-        self.k.store(self.scales(index), self.with_outer(scale))
+        self.k.store(self.block_scales(index), self.with_outer(scale))
         self.k.store(self.factors(index), factor)
 
     def lines(
@@ -243,18 +252,15 @@ class _Search(Tile):
             values = values.abs() if _ignores_sign(self.element, self.encoding.rounding) else values
             self.k.store(self.values(i), values)
             if self.is_divided and self.outer is not None:
-                quotients = (values / self.outer.equals(0).where(1, self.outer)).max(-LARGEST).min(LARGEST)
-                if isinstance(self.scale_type, DualLevel):
-                    quotients = floats.widen(floats.narrow(quotients, self.dtype), self.dtype)
-                self.k.store(self.quotients(i), quotients)
+                self.k.store(self.quotients(i), _quotients(values, self.outer))
 
     def piece_error(self, candidate: Value) -> Value:
-        scale, factor = self.floats_at(self.scales(candidate)), self.floats_at(self.factors(candidate))
+        scale, factor = self.floats_at(self.block_scales(candidate)), self.floats_at(self.factors(candidate))
 
         def term(i: int) -> Value:
             values = self.floats_at(self.values(i))
             seen = self.floats_at(self.quotients(i)) if self.is_divided else values
-            scaled = seen / factor if self.scale_type.divides else seen * factor
+            scaled = scales.scaled(seen, factor, self.encoding.format)
             if self.zero_point is not None:
                 seen = scaled = scaled + self.zero_point
             rounded = _rounded(self.k, scaled, seen, self.element, self.encoding.rounding)
@@ -334,4 +340,22 @@ def round_source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:
             tile.write(a.candidates + index * a.stride, tile.floats_at(tile.errors(index)))
 
     tile.each(body)
+    return k.finish()
+
+
+def quotients_source(spans: Spans, dtype: torch.dtype) -> str:
+    """The values over their global scales. Takes a `ScaleGrid`, those scales and the float32 result."""
+    tile = Tile(dtype, spans.lanes)
+    k = tile.k
+    reader, outer, out = ScaleReader(k, spans, tile.lanes), k.argument(), k.argument()
+    with k.loop(tile.top, tile.bottom) as row:
+        source, target = tile.source(row), tile.row(out, row, tile.tiling.columns * 4)
+        start = reader.start(tile.matrix, row)
+
+        def body(column: Value, count: Value | None) -> None:
+            values = floats.widen(tile.load(source, column, count), dtype)
+            result = _quotients(values, reader.load(outer, F32, start, column, count))
+            k.store(target + column * 4, result, None if count is None else count * 4)
+
+        k.vectors(tile.left, tile.right, tile.lanes, body)
     return k.finish()
