@@ -25,12 +25,13 @@ def rounds(format: Format) -> list[list[int]]:
     and two down. It goes further down where clipping pays: for few bits, and for long blocks. The default
     scale comes first, and so wins a tie.
     """
-    codes = format.scaling._scale_type.codes_per_binade
-    is_long = (format.along or math.inf) * (format.across or math.inf) > _SHORT_BLOCK
-    down = {1: 16, 2: 14, 3: 8}.get(format.element.bits, 2) + 6 * is_long
-    stride = max(codes // 8, 1)
+    codes, bits = format.scaling._scale_type.codes_per_binade, format.element.bits
+    is_long = (format.along or math.inf) * (format.across or math.inf) > max(4 ** (bits - 1), _SHORT_BLOCK)
+    down = {1: 16, 2: 14, 3: 8}.get(bits, 2) + 6 * is_long
+    stride = max(codes // (4 if bits <= 2 else 8), 1)
     first = range(-math.ceil(down * codes / 8), math.ceil(6 * codes / 8) + 1, stride)
-    return [[0, *filter(None, first)], *([-s, s] for s in (stride // 2, stride // 4) if s)]
+    finer = [step for step in (codes // 8, codes // 16, codes // 32) if 0 < step < stride]
+    return [[0, *filter(None, first)], *([-step, step] for step in finer)]
 
 
 def quantize(source: Source) -> Quantized:

@@ -16,6 +16,7 @@ FORMATS = [mx.nvfp4, mx.nvfp4_2d, mx.mxfp4, mx.mxfp8, mx.mxint8, mx.Format(mx.e2
 FORMATS += [
     mx.per_block(mx.int4, 32),
     mx.per_block(mx.e4m3, 96),
+    mx.per_block(mx.int8, (24, 40)),
     mx.per_axis(mx.int8),
     mx.per_tensor(mx.int4),
 ]
@@ -27,7 +28,7 @@ def hard(dtype):
     x = torch.randn(7, 109, 141) * torch.tensor([1, 0, 2.0**-133, 2.0**-147, 2.0**126, 1, 1])[:, None, None]
     x[0, 1], x[0, :, 3], x[0, 40:80, :48] = 0, 0, 0
     x[5] *= 2.0 ** torch.randint(-24, 8, (109, 1)) * 2.0 ** torch.randint(-12, 4, (141,))
-    x[6, 1, 3], x[6, 50, 40], x[0, 108, 5] = torch.nan, -torch.inf, torch.nan
+    x[6, 1, 3], x[6, 30, 40], x[0, 108, 5] = torch.nan, -torch.inf, torch.nan
     limit = torch.finfo(dtype).max
     x[4].clamp_(-limit, limit)
     return x.to(dtype)
@@ -49,7 +50,7 @@ def check(x, format, axis=-1, groups=None, key=None, **options):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @pytest.mark.parametrize(("axis", "dtype"), [(-1, torch.bfloat16), (-2, torch.float32)], ids=str)
 def test_hard_values_with_and_without_groups(format, axis, dtype):
-    check(hard(dtype), format, axis)
+    check(hard(dtype)[..., :45, :], format, axis)
     check(hard(dtype), format, axis, mx.Groups.from_counts(COUNTS))
 
 

@@ -16,18 +16,20 @@ from mxarray.formats.request import Encoding
 from mxarray.formats.scaling import LARGEST, TINY
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.kernels import codes, floats, scales, tables
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
 from mxarray.primitives.backends.cpu.kernels.tiles import ScaleReader, Spans, Tile
 
 _VALUES = 256
 """In a piece, over all lanes."""
+_LONGEST_KEPT = 256
+"""A block up to this size is read once for all rounds."""
 _LEVELS = 32
 
 
 def lanes(spans: Spans) -> int:
     """A tall block leaves the cache, so its neighbours in a cache line are searched with it."""
-    return 32 if spans.columns == 1 and (spans.rows or math.inf) > 128 else 8
+    return 32 if spans.columns == 1 and (spans.rows or math.inf) > _LONGEST_KEPT else 8
 
 
 class Arguments(NamedTuple):
@@ -57,6 +59,8 @@ def _rounded(k: Kernel, scaled: Value, values: Value, element: Element, rounding
         binade = (size.view(I32) & INFINITY_BITS).max(128 - element.bias << 23)
         power = (binade + (23 - element.mantissa_bits << 23)).view(F32)
         return size + power - power
+    if rounding != "floor" and tables.takes(element):
+        return tables.decode(k, tables.encode(k, scaled, element, rounding, None), element)
     scaled = scaled.equals(scaled).where(scaled, 0)
     negative = (scaled < 0) | (scaled.equals(0) & (values < 0))
     code = codes.encode(k, scaled.abs(), negative, values.differs(0), element, rounding, None)
@@ -112,9 +116,12 @@ class _Search(Tile):
             self.piece = min(1 << ((spans.rows or longest) - 1).bit_length(), longest)
         else:
             self.piece = math.gcd(spans.columns or longest, longest)
-        self.is_one_piece = (spans.rows or math.inf) * (spans.columns or math.inf) <= self.piece
+        size = (spans.rows or math.inf) * (spans.columns or math.inf)
+        self.is_one_piece, self.is_kept = size <= self.piece, size <= _LONGEST_KEPT
         self.most = max(map(len, self.rounds))
-        self.values, self.quotients = self.vectors(self.piece), self.vectors(self.piece)
+        self.values, self.quotients = (
+            self.vectors(_LONGEST_KEPT if self.is_kept else self.piece) for _ in range(2)
+        )
         self.candidates, self.errors = self.vectors(self.most), self.vectors(self.most)
         self.block_scales, self.factors = self.vectors(self.most), self.vectors(self.most)
         self.partial_sums = self.vectors(self.most * _LEVELS)
@@ -154,8 +161,9 @@ class _Search(Tile):
         self.zero_point = None if encoding.symmetric else self.read(self.a.zero_points, I8).to(F32)
         largest = self.with_outer(self.scale(self.in_range(self.default))) * self.element.max
         self.unit = 1 / (largest.view(I32) & INFINITY_BITS).view(F32).max(TINY).min(1 / TINY)
-        if self.is_one_piece:
-            self.fetch(k.constant(I64, 0))
+        if self.is_kept:
+            with k.loop(0, self.pieces()) as index:
+                self.fetch(index)
 
     def read(self, base: Value, scalar: Type) -> Value:
         k, size = self.k, width_of(scalar) // 8
@@ -247,19 +255,23 @@ class _Search(Tile):
         squares = ([at(lane, first, 8) for lane in range(self.lanes)] for first in range(0, piece, 8))
         return [values for square in squares for values in _transposed(square)]
 
+    def place(self, index: Value) -> Value | int:
+        """Where a piece starts in `values` and `quotients`."""
+        return index * self.piece if self.is_kept and not self.is_one_piece else 0
+
     def fetch(self, index: Value) -> None:
         for i, values in enumerate(self.piece_values(index)):
             values = values.abs() if _ignores_sign(self.element, self.encoding.rounding) else values
-            self.k.store(self.values(i), values)
+            self.k.store(self.values(self.place(index) + i), values)
             if self.is_divided and self.outer is not None:
-                self.k.store(self.quotients(i), _quotients(values, self.outer))
+                self.k.store(self.quotients(self.place(index) + i), _quotients(values, self.outer))
 
-    def piece_error(self, candidate: Value) -> Value:
+    def piece_error(self, candidate: Value, place: Value | int) -> Value:
         scale, factor = self.floats_at(self.block_scales(candidate)), self.floats_at(self.factors(candidate))
 
         def term(i: int) -> Value:
-            values = self.floats_at(self.values(i))
-            seen = self.floats_at(self.quotients(i)) if self.is_divided else values
+            values = self.floats_at(self.values(place + i))
+            seen = self.floats_at(self.quotients(place + i)) if self.is_divided else values
             scaled = scales.scaled(seen, factor, self.encoding.format)
             if self.zero_point is not None:
                 seen = scaled = scaled + self.zero_point
@@ -275,19 +287,20 @@ class _Search(Tile):
         k = self.k
         if self.is_one_piece:
             with k.loop(0, count) as candidate:
-                k.store(self.errors(candidate), self.piece_error(candidate))
+                k.store(self.errors(candidate), self.piece_error(candidate, 0))
             return
 
         def partial(level: Value, candidate: Value) -> Value:
             return self.partial_sums(level * self.most + candidate)
 
         with k.loop(0, pieces := self.pieces()) as index:
-            self.fetch(index)
+            if not self.is_kept:
+                self.fetch(index)
             carries = k.variable(k.constant(I64, 0))
             with k.repeat(lambda: (index >> carries.value & 1).equals(1)):
                 carries.value += 1
             with k.loop(0, count) as candidate:
-                total = k.variable(self.piece_error(candidate))
+                total = k.variable(self.piece_error(candidate, self.place(index)))
                 with k.loop(0, carries.value) as level:
                     total.value += self.floats_at(partial(level, candidate))
                 k.store(partial(carries.value, candidate), total.value)
