@@ -25,9 +25,11 @@ _TASK_VALUES = 1 << 15
 
 
 def takes(encoding: Encoding) -> bool:
-    if encoding.scale_rule != "mse":
+    """Not blocks of one row that restart at groups: the kernel for maxima leaves no gaps between those."""
+    format = encoding.format
+    if encoding.scale_rule != "mse" or Geometry((), format, max(encoding.axis, -2), None).spans.get(-2) == 1:
         return False
-    format, last = encoding.format, encoding._replace(scale_rule=GIVEN)
+    last = encoding._replace(scale_rule=GIVEN)
     if kernels.divides_first(encoding):
         last = last._replace(format=format.replace(outer=None), is_outer_given=False)
     return not refusals.refusal("quantize", (), [encoding._replace(scale_rule=format.scale_rules[0]), last])
