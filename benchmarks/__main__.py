@@ -13,6 +13,7 @@ from benchmarks import (
     project,
     quantize,
     scaled,
+    search,
 )
 
 if __name__ == "__main__":
@@ -24,6 +25,7 @@ if __name__ == "__main__":
         elements.quantizing,
         hierarchies.quantizing,
         hierarchies.projection,
+        search.measure,
         nvfp4.measure,
         project.measure,
         decoding.measure,

@@ -10,6 +10,7 @@ from mxarray.core.tensor import parts_of
 from mxarray.formats import Request
 from mxarray.primitives.backends.cpu import gemm, memory, shortcut
 from mxarray.primitives.backends.cpu.kernels import bfloat16_dot, codes, few_rows, lanes16
+from tests.cpu import agreement
 from tests.cpu.test_kernels import fenced
 from tests.helpers import assert_same_bytes
 
@@ -201,3 +202,14 @@ def test_the_bfloat16_dot_product_declines_what_it_does_not_know():
     formats = [mx.nvfp4.replace(outer="axis"), mx.Format(mx.nf4), mx.Format(mx.ue5m3)]
     assert not any(map(bfloat16_dot.takes, formats))
     assert all(map(bfloat16_dot.takes, [mx.nvfp4, mx.mxfp4, mx.mxfp8, mx.Format(mx.int4)]))
+
+
+@pytest.mark.parametrize("rule", [None, "mse"])
+@pytest.mark.parametrize(
+    "format",
+    [mx.per_block(mx.int8, (16, 1)), mx.Format(mx.e4m3, 1), mx.Format(mx.e2m1, (16, 1), mx.e4m3)],
+    ids=repr,
+)
+def test_blocks_of_one_row_restart_at_groups(format, rule):
+    x, groups = agreement.hard(40, 48, dtype=torch.float32, finite=True), mx.Groups.from_counts([9, 0, 28])
+    agreement.assert_agrees(x, mx.Quantizer(format, rule), -2, groups=groups)

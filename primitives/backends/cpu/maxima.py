@@ -43,4 +43,7 @@ class Maxima:
                 bits.shape
             )
             bits = bits.new_zeros(self._geometry.scale_shape).scatter_reduce_(-2, owner, bits, "amax")
+        elif self._spans.rows == 1 and (split := self._geometry.split) is not None:  # groups leave gaps
+            slots = row_indices.Slots(1, restart=False), row_indices.Slots(1)
+            bits = row_indices.regroup(bits, split, self._x.shape[-2], *slots).contiguous()
         return bits.view(torch.float32)

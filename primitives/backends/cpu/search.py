@@ -25,9 +25,8 @@ _TASK_VALUES = 1 << 15
 
 
 def takes(encoding: Encoding) -> bool:
-    """Not blocks of one row that restart at groups: the kernel for maxima leaves no gaps between those."""
     format = encoding.format
-    if encoding.scale_rule != "mse" or Geometry((), format, max(encoding.axis, -2), None).spans.get(-2) == 1:
+    if encoding.scale_rule != "mse":
         return False
     last = encoding._replace(scale_rule=GIVEN)
     if kernels.divides_first(encoding):
