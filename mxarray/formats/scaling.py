@@ -243,7 +243,8 @@ class Scaling(Record):
             )
         codes = (codes.int() & (1 << element.bits) - 1).to(torch.uint8)
         codes = block_views.zero_past_groups(block_views.from_runs(codes, geometry), geometry.groups)
-        return Quantized(codes, block_views.without_gaps(words, geometry))
+        wide = words.int() if words.dtype == torch.int16 else words  # an Ascend masks int16 on its AICPU
+        return Quantized(codes, block_views.without_gaps(wide, geometry).to(words.dtype))
 
     def _block_scales(
         self, scales: torch.Tensor, global_scale: torch.Tensor | None, geometry: Geometry
