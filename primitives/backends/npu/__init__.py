@@ -8,7 +8,7 @@ import torch
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import Format, e4m3, e8m0
+from mxarray.formats import Format, e4m3, e8m0, mxfp4_dual
 from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
 from mxarray.primitives.backends.base import PRODUCTS, Repertoire, is_ordinary
@@ -16,6 +16,7 @@ from mxarray.primitives.backends.emulated import Emulated
 from mxarray.primitives.backends.npu import (
     calls,
     chips,
+    dual_level,
     float8_products,
     gemm,
     int4_block_products,
@@ -32,7 +33,7 @@ from mxarray.primitives.backends.npu import (
 _REPERTOIRE = Repertoire(
     ("quantize", "dequantize", *PRODUCTS),
     is_ordinary,
-    ((e8m0, None), (torch.float32, None), (e4m3, "tensor")),
+    ((e8m0, None), (torch.float32, None), (e4m3, "tensor"), (mxfp4_dual.scale, mxfp4_dual.outer)),
 )
 
 
@@ -41,6 +42,8 @@ def _family(call: calls.Call) -> Any:
     a, b = call.a, call.b
     if not (isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)):
         return weight_only_products
+    if mxfp4_dual in (a.format, b.format):
+        return dual_level
     if a.global_scale is not None or b.global_scale is not None:
         return None
     if a.format.is_mx and b.format.is_mx:
@@ -58,7 +61,7 @@ def _call(
 
 
 def _is_decoded_here(call: calls.Call) -> bool:
-    """No Ascend multiplies such operands as they are, so even a forced backend decodes them."""
+    """Few such products have a kernel, so even a forced backend decodes the operands of the rest."""
     return any(not isinstance(q, QuantizedTensor) or q.global_scale is not None for q in (call.a, call.b))
 
 
@@ -110,6 +113,8 @@ class Npu(Emulated):
         )
 
     def _quantizer_refusal(self, x: torch.Tensor, encoding: Encoding) -> str | None:
+        if encoding.format == mxfp4_dual:
+            return dual_level.quantizer_refusal(self.capabilities, x.dtype, encoding)
         if encoding.has_global_scale or encoding.rotation:
             return "the Ascend has no quantizer with a global scale or a rotation"
         if encoding.format.is_mx:
@@ -117,9 +122,11 @@ class Npu(Emulated):
         return scaled_quantize.refusal(self.capabilities, encoding)
 
     def scale_layout(self, format: Format) -> str:
-        return "paired" if format.is_mx else "plain"
+        return "paired" if format.is_mx or format == mxfp4_dual else "plain"
 
     def as_weight(self, w: QuantizedTensor, partner: Format | None) -> QuantizedTensor:
+        if w.format == mxfp4_dual:
+            return dual_level.as_weight(w, partner)
         native = (
             w.format.is_mx
             and is_ordinary(w.format.element)
@@ -142,12 +149,13 @@ class Npu(Emulated):
     ) -> list[QuantizedTensor]:
         encodings = [request.encoding for request in requests if request.encoding.format.is_mx]
         fused = iter(mx_quantize.quantize(self.capabilities, x, groups, encodings) if encodings else ())
-        return [
-            next(fused)
-            if r.encoding.format.is_mx
-            else scaled_quantize.quantize(self.capabilities, x, groups, r)
-            for r in requests
-        ]
+
+        def single(request: Request) -> QuantizedTensor:
+            if request.encoding.format == mxfp4_dual:
+                return dual_level.quantize(x, groups, request)
+            return scaled_quantize.quantize(self.capabilities, x, groups, request)
+
+        return [next(fused) if r.encoding.format.is_mx else single(r) for r in requests]
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return super().decode(q, dtype) if self.emulation("dequantize", q) else mx_decode.decode(q, dtype)

@@ -18,6 +18,7 @@ _FEATURES = {
     "dtype tags": ("npu_grouped_matmul", "x_dtype"),
     "MX quantizers": ("npu_dynamic_mx_quant", "dst_type_max"),
     "MX decoder": ("npu_anti_mx_quant", "src_type"),
+    "dual-level operators": ("npu_dual_level_quant_matmul", "bias"),
     "4-bit NZ": ("npu_format_cast", "input_dtype"),
     "grouped scale rules": ("npu_grouped_dynamic_mx_quant", "scale_alg"),
     "grouped block quantizer": ("npu_grouped_dynamic_block_quant", "dst_type_max"),

@@ -17,7 +17,8 @@ _BLOCK = 256
 
 def takes(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     activations = isinstance(a.format.element, formats.Integer) and factors.is_outer(a, -1, False)
-    return activations and b.format.element == formats.int4 and b.format.run > 0 and not b.format.is_mx
+    weights = b.format.element == formats.int4 and b.format.run > 0 and b.format.scale is torch.float32
+    return activations and weights
 
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:

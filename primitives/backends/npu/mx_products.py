@@ -16,8 +16,6 @@ from mxarray.primitives.backends.npu import batches, calls, dtypes, tiles
 from mxarray.primitives.backends.npu.chips import Capabilities, installed, vendor
 from mxarray.primitives.reblock import refine
 
-_FP4_TILES = NZ.replace(c0=64)
-
 
 def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     if reason := capabilities.lacks("an MX product", "dtype tags", "4-bit NZ"):
@@ -74,7 +72,7 @@ def _grouped(a: QuantizedTensor, b: QuantizedTensor, ends: torch.Tensor, dtype: 
     if w4a8:
         b = as_weight(b, a.format)
     elif b.ndim == 3 and _is_mxfp4(a, b):
-        b = tiles.only_as(b, _FP4_TILES)
+        b = tiles.only_as(b, tiles.FP4_TILES)
     else:
         a, b = _as_mxfp8(a, b)
     a, b = paired(a), paired(b)

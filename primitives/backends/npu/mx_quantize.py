@@ -15,7 +15,7 @@ from mxarray.formats.request import Encoding
 from mxarray.primitives.backends.npu import calls, dtypes
 from mxarray.primitives.backends.npu.chips import Capabilities, Release, vendor
 
-_ROUND_MODES = {"nearest": "rint", "away": "round", "floor": "floor"}
+ROUND_MODES = {"nearest": "rint", "away": "round", "floor": "floor"}
 _ELEMENTS = (*dtypes.FP8, formats.e2m1, formats.e1m2)
 
 
@@ -41,7 +41,7 @@ def _rule(encoding: Encoding, dtype: torch.dtype) -> dict[str, Any] | None:
 def refusal(capabilities: Capabilities, dtype: torch.dtype, encoding: Encoding) -> str | None:
     format, roundings = (
         encoding.format,
-        ("nearest",) if encoding.format.element in dtypes.FP8 else _ROUND_MODES,
+        ("nearest",) if encoding.format.element in dtypes.FP8 else ROUND_MODES,
     )
     if reason := capabilities.lacks("MX quantization", "MX quantizers"):
         return reason
@@ -65,7 +65,7 @@ def refusal(capabilities: Capabilities, dtype: torch.dtype, encoding: Encoding) 
 
 def _options(x: torch.Tensor, encoding: Encoding) -> dict[str, Any]:
     options = {
-        "round_mode": _ROUND_MODES[encoding.rounding],
+        "round_mode": ROUND_MODES[encoding.rounding],
         "dst_type": dtypes.DTYPES[encoding.format.element].code,
     }
     return options | (_rule(encoding, x.dtype) or {})

@@ -6,19 +6,26 @@ from collections.abc import Iterator
 import torch
 
 from mxarray import formats
-from mxarray.core.layouts import Layout
+from mxarray.core.layouts import NZ, Layout
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.primitives import layouts
 from mxarray.primitives.backends.npu import dtypes
 from mxarray.primitives.backends.npu.chips import ALL, Capabilities, installed, vendor
 
 _ND, _NZ = 2, 29
+FP4_TILES = NZ.replace(c0=64)
 
 
 def available(capabilities: Capabilities, q: QuantizedTensor, layout: Layout) -> bool:
     """Whether some product takes such weights. Other tensors keep their tiles as ordinary bytes."""
     shape, element = q.shape, q.format.element
-    if q.format.outer is not None or len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
+    if len(shape) > 3 or min(shape[-2:]) <= 2 or 0 in shape:
+        return False
+    if q.format == formats.mxfp4_dual:
+        return (
+            layout == FP4_TILES and len(shape) == 2 and not capabilities.lacks("NZ", "dual-level operators")
+        )
+    if q.format.outer is not None or not (q.format.is_mx or q.format.scale is torch.float32):
         return False
     if element == formats.int8 and not q.format.is_mx:
         return layout.c0 == 32 and capabilities.chip in ALL
@@ -56,7 +63,8 @@ def _cast(q: QuantizedTensor, data: torch.Tensor, layout: Layout, format: int) -
         tags["input_dtype"] = dtype.code
         if format == _NZ:
             tags["customize_dtype"] = dtypes.DTYPES[formats.e4m3].code
-    result: torch.Tensor = vendor().npu_format_cast(data.view(dtype.storage), format, **tags)
+    storage = torch.int8 if q.format == formats.mxfp4_dual else dtype.storage  # as its product takes them
+    result: torch.Tensor = vendor().npu_format_cast(data.view(storage), format, **tags)
     return result.view(torch.uint8)
 
 

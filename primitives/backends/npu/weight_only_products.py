@@ -27,6 +27,8 @@ def refusal(capabilities: Capabilities, call: calls.Call) -> str | None:
     is_integer = isinstance(b, QuantizedTensor) and b.format.element in (formats.int8, formats.int4)
     if not is_integer or b.format.scale is not torch.float32 or call.by_group:
         return "with a plain operand, the Ascend multiplies only INT8 or INT4 weights under float32 scales"
+    if b.global_scale is not None:
+        return "a weight-only product takes no global scale"
     (k, n), is_int4, block = b.shape[-2:], b.format.element == formats.int4, _block(b)
     if a.dtype != call.dtype or a.dtype == torch.float32:
         return "a weight-only product needs activations and a result of one 16-bit dtype"
