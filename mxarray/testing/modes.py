@@ -53,8 +53,10 @@ MODES = [
     _mode("MXFP6", mx.mxfp6_e2m3, mx.mxfp6_e3m2),
     _mode("MXFP4", mx.mxfp4, mx.mxfp4),
     _mode("MXFP4, E1M2", mx.Format(mx.e1m2), mx.Format(mx.e1m2)),
+    _mode("MXFP4, dual-level", mx.mxfp4_dual, mx.mxfp4_dual, depth=640),
     _mode("MXINT8", mx.mxint8, mx.mxint8),
     _mode("NVFP4", mx.nvfp4, mx.nvfp4_2d),
+    _mode("HiF4", mx.hif4, mx.hif4),
     _mode("MX W4A8", mx.mxfp8, mx.mxfp4),
     _mode("MX W4A8, block 128", mx.Format(mx.e4m3, 128), mx.Format(mx.e2m1, 128)),
     _mode("A8W8 per tensor x per channel", mx.per_tensor(mx.int8), mx.per_axis(mx.int8)),
@@ -69,6 +71,7 @@ MODES = [
         depth=1024,
     ),
     _mode("A8W4 per token x 256", mx.per_axis(mx.int8), _int4_groups, depth=512),
+    _mode("A8W3 per token x per channel", mx.per_axis(mx.int8), mx.per_axis(mx.int3)),
     *_float8_modes("FP8", mx.e4m3),
     _mode("FP8, E5M2 x E4M3", mx.per_axis(mx.e5m2), mx.per_tensor(mx.e4m3)),
     *_float8_modes("HiFloat8", mx.hif8),
@@ -76,6 +79,7 @@ MODES = [
     _mode("weight only, INT8 per channel", None, mx.per_axis(mx.int8)),
     _mode("weight only, INT4 in 128s", None, mx.per_block(mx.int4, 128)),
     _mode("weight only, INT4 with zero points", None, mx.Quantizer(mx.per_axis(mx.int4), symmetric=False)),
+    _mode("weight only, NF4 in 64s", None, mx.Format(mx.nf4, 64, torch.bfloat16)),
     _mode("unquantized", None, None),
 ]
 
@@ -116,8 +120,7 @@ def _blank(*shape: int) -> torch.Tensor:
 
 def refusals(backend: Backend, mode: Mode) -> dict[str, str | None]:
     """For quantizing and for each form of product, why `backend` has no kernel, or None."""
-    sides = ((mode.a, -1), (mode.b, -2))
-    encodings = [Request(q, axis).encoding for q, axis in sides if q is not None]
+    encodings = [Request(q).encoding for q in (mode.a, mode.b) if q is not None]  # weights are stored [N, K]
     reasons = {"quantize": backend.emulation("quantize", _blank(256, 1024), None, encodings=encodings)}
     for form in FORMS:
         product = operands(mode, form, _blank, (256, 1024, 256), flipped=True)

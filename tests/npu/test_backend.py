@@ -31,8 +31,8 @@ def test_verify_passes(chip, tmp_path):
     """In its own process, since its HiFloat8 MLA checks change torch_npu for good."""
     checks = verified(chip, "9.2", tmp_path)
     departures = {check["detail"] for check in checks.values() if check["status"] == "departs"}
-    own = "tiny blocks" if chip == "950" else "float16 sums"
-    assert departures == {"float32 scales", "cut scales", "16-bit weights", own}
+    own = ["tiny blocks", "tiny global scales"] if chip == "950" else ["float16 sums"]
+    assert departures == {"float32 scales", "cut scales", "16-bit weights", *own}
     native = [check["backend"] == "npu" for name, check in checks.items() if name.startswith("mla")]
     assert (len(native), sum(native)) == (16, 16 if chip == "950" else 7)
     for name in ("mxfp8, grouped", "w4a8, dense", "w4a8_block128, grouped", "mxfp4, grouped"):

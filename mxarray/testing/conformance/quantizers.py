@@ -22,6 +22,13 @@ from mxarray.testing.conformance.check import (
 )
 
 _COUNTS = [100, 0, 37, 64]
+# Formats that belong to no mode, since their products take the path of another's.
+_FURTHER_FORMATS = (
+    mx.Format(mx.e2m1, 16, mx.ue5m3, outer=None),
+    mx.Format(mx.e2m1, 16, mx.e4m3, outer="axis"),
+    mx.Format(mx.e4m3, outer=128),
+    mx.Format(mx.Integer(1), 32, torch.float16),
+)
 
 
 def _quantizers() -> list[mx.Quantizer]:
@@ -29,7 +36,7 @@ def _quantizers() -> list[mx.Quantizer]:
 
 
 def _formats() -> list[mx.Format]:
-    return list(dict.fromkeys(quantizer.format for quantizer in _quantizers()))
+    return [*dict.fromkeys(quantizer.format for quantizer in _quantizers()), *_FURTHER_FORMATS]
 
 
 def _awkward(dtype: torch.dtype) -> torch.Tensor:
@@ -96,6 +103,35 @@ def _given(device: torch.device, choice: Choice) -> None:
             expect_same_bytes(found, mx.quantize(x, mx.per_axis(mx.int8), **options))
 
 
+def _given_global_scale(format: mx.Format, device: torch.device, choice: Choice) -> None:
+    x = varied(40, 96)
+    for scale in (None, 0.75):
+        with choice:
+            found = mx.quantize(x.to(device), format, scale=scale, global_scale=0.3)
+        with mx.backend("reference"):
+            expect_same_bytes(found, mx.quantize(x, format, scale=scale, global_scale=0.3))
+
+
+def _dual_level(rounding: str, dtype: torch.dtype, device: torch.device, choice: Choice) -> None:
+    """Along rows alone, which is what an Ascend has a kernel for, and over several global scales."""
+    x, groups = _awkward(dtype).reshape(42, -1), mx.Groups.from_counts([20, 0, 17])
+    with choice:
+        found = mx.quantize(x.to(device), mx.mxfp4_dual, rounding=rounding, groups=groups)
+    with mx.backend("reference"):
+        expect_same_bytes(found, mx.quantize(x, mx.mxfp4_dual, rounding=rounding, groups=groups))
+
+
+def _tiny_global_scale(device: torch.device, choice: Choice) -> None:
+    x = torch.full((1, 32), 2.0**-124, dtype=torch.bfloat16)
+    with choice:
+        q = mx.quantize(x.to(device), mx.mxfp4_dual)
+    with mx.backend("reference"):
+        values = mx.dequantize(q.to("cpu"))
+    if device.type == "npu" and values.isnan().all():
+        raise Departure("tiny global scales")
+    expect_close("a tiny run", values, x)
+
+
 def _tiny_blocks(rule: str, device: torch.device, choice: Choice) -> None:
     x = torch.tensor([[2.0**-120, 2.0**-121] * 16], dtype=torch.bfloat16)
     with choice:
@@ -134,6 +170,14 @@ def quantize_checks() -> Iterator[Check]:
             yield check(f"quantize {format}, rounding {rounding}", _quantize, quantizer, torch.bfloat16)
     for rule in ("floor", "round_up"):
         yield check(f"quantize tiny blocks, {rule}", _tiny_blocks, rule)
+    for format in _FURTHER_FORMATS:
+        yield check(f"quantize {format}", _quantize, mx.Quantizer(format), torch.bfloat16)
+    for format in (mx.mxfp4, mx.nvfp4):
+        yield check(f"quantize {format}, mse", _quantize, mx.Quantizer(format, "mse"), torch.bfloat16)
+        yield check(f"quantize {format} with a given global scale", _given_global_scale, format)
+    for rounding, dtype in itertools.product(("nearest", "away", "floor"), (torch.bfloat16, torch.float16)):
+        yield check(f"quantize rows to mxfp4_dual from {dtype}, {rounding}", _dual_level, rounding, dtype)
+    yield check("quantize a tiny run to mxfp4_dual", _tiny_global_scale)
 
 
 def _sample(format: mx.Format, axis: int) -> mx.QuantizedTensor:
