@@ -76,7 +76,7 @@ def test_a_fault_in_a_backward_pass_is_found_on_its_thread(verify, plant):
     call = report["causes"][0]["call"]
     assert call["operator"] == "npu::npu_grouped_matmul" and call["backward_of"]
     assert call["arguments"]["x"][0]["shape"] and call["arguments"]["split_item"] == 2
-    assert "backends/npu/" in call["stack"][0] and any("verification/" in frame for frame in call["stack"])
+    assert "backends/npu/" in call["stack"][0] and any("conformance/" in frame for frame in call["stack"])
 
 
 def test_a_late_error_is_blamed_on_the_operator_that_launched_it(verify, plant, monkeypatch):
