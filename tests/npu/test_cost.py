@@ -35,7 +35,7 @@ def passes(calls):
 def test_an_mxfp8_step_is_five_quantizers_three_products_and_two_masks():
     calls = warm_step(mx.recipes.mxfp8)
     assert calls.kernels.names == [
-        *("DynamicMxQuantWithDualAxis", "DynamicMxQuant", "GroupedDynamicMxQuant", "GroupedMatmul"),
+        *("DynamicMxQuant", "GroupedDynamicMxQuant", "DynamicMxQuantWithDualAxis", "GroupedMatmul"),
         *("DynamicMxQuant", "GroupedDynamicMxQuant", "GroupedMatmul", "GroupedMatmul"),
     ]
     assert passes(calls) == ["masked_fill_"] * 2
