@@ -40,9 +40,9 @@ def check(x, format, axis=-1, groups=None, key=None, **options):
     )
     with mx.backend("reference"):
         expected = call()
-    with mx.backend("cpu"), mock.patch.object(search, "quantize", wraps=search.quantize) as kernel:
+    with mx.backend("cpu"), mock.patch.object(search, "_quantize", wraps=search._quantize) as kernel:
         found = call()
-    kernel.assert_called_once()
+    assert kernel.call_count == (x.numel() > 0)
     assert_same_bytes(found, expected)
     assert found.dtype == expected.dtype
 
