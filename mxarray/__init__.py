@@ -73,8 +73,9 @@ from mxarray.transforms.rules import index as _indexing
 from mxarray.transforms.rules import parts as _parts
 from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.rules.products import grouped_matmul, matmul
-from mxarray.transforms.rules.quantize import call_quantizer as _call_quantizer
-from mxarray.transforms.rules.quantize import dequantize, quantize, quantize_many
+from mxarray.transforms.rules.quantize import dequantize, quantize
+from mxarray.transforms.rules.quantize_many import call_quantizer as _call_quantizer
+from mxarray.transforms.rules.quantize_many import quantize_many
 from mxarray.transforms.rules.rotate import apply_rotation as _apply_rotation
 from mxarray.transforms.rules.truncate import truncate_scales
 

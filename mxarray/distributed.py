@@ -25,7 +25,8 @@ from mxarray.primitives import layouts
 from mxarray.primitives.groups import groups_for
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.rules.quantize import dequantize, quantize_many
+from mxarray.transforms.rules.quantize import dequantize
+from mxarray.transforms.rules.quantize_many import quantize_many
 
 if TYPE_CHECKING:  # a build of torch without torch.distributed lacks it
     from torch.distributed import ProcessGroup

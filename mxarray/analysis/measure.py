@@ -19,7 +19,8 @@ from mxarray.formats import Format, Quantizer, QuantizerLike
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.layouts import plain
 from mxarray.training.clipping import clipped
-from mxarray.transforms.rules.quantize import dequantize, quantize_many
+from mxarray.transforms.rules.quantize import dequantize
+from mxarray.transforms.rules.quantize_many import quantize_many
 
 
 def analyze(

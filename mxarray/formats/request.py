@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -11,6 +11,8 @@ import torch
 from mxarray.core.torch_internals import register_node
 
 if TYPE_CHECKING:
+    from mxarray.core.groups import Groups
+    from mxarray.core.tensor import Operand
     from mxarray.formats.format import Format
     from mxarray.formats.hadamard import Hadamard
     from mxarray.formats.quantizer import QuantizerFunction
@@ -77,6 +79,8 @@ class Request:
     """`[1, C]` or `[G, C]`, to multiply the rows by."""
     transposed: bool = False
     """Whether the input is a transposed view, whose codes are to be stored in the order of its memory."""
+    observer: "Callable[[torch.Tensor, Request, Operand, Groups | None], None] | None" = None
+    """`quantize_many` calls it with its input, this request, the result and the groups."""
 
     def replace(self, **changes: Any) -> "Request":
         return attrs.evolve(self, **changes)

@@ -33,7 +33,7 @@ def _forward(
     groups, (up, down) = routing.groups, weight_names(module)
 
     def layer(x: torch.Tensor, name: str) -> torch.Tensor:
-        y = projecting.apply(x, getattr(module, name), groups, module.recipe, not module.is_transposed)
+        y = projecting.apply(module, name, x, groups, not module.is_transposed)
         return projecting.add_group_bias(
             y, getattr(module, f"{name}_bias") if module.has_bias else None, groups
         )

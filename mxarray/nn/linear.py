@@ -33,7 +33,7 @@ class Linear(torch.nn.Linear):
         self.recipe = recipe
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        y = projecting.apply(input, self.weight, None, self.recipe)
+        y = projecting.apply(self, "weight", input, None)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:
@@ -83,9 +83,7 @@ class GroupedLinear(torch.nn.Module):
             raise TypeError(
                 "nn.GroupedLinear: groups must be an mx.Groups. Use mx.Groups.from_counts or mx.dispatch."
             )
-        return projecting.add_group_bias(
-            projecting.apply(x, self.weight, groups, self.recipe), self.bias, groups
-        )
+        return projecting.add_group_bias(projecting.apply(self, "weight", x, groups), self.bias, groups)
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"

@@ -11,11 +11,12 @@ from mxarray.core.errors import check_float_tensor
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
+from mxarray.training import observing
 from mxarray.training.plan import split_keys
 from mxarray.training.prepared import laid_out, quantized_weight, rotation_keys
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.quantize import Skipped
+from mxarray.transforms.rules.quantize_many import Skipped
 
 
 def _draw_key(*dots: Dot) -> torch.Tensor | None:
@@ -103,11 +104,17 @@ def freeze(module: torch.nn.Module, name: str, recipe: Recipe, stored_nk: bool) 
 
 
 def apply(
-    x: torch.Tensor,
-    weight: torch.Tensor | Packed,
-    groups: Groups | None,
-    recipe: Recipe,
-    stored_nk: bool = True,
+    module: Any, name: str, x: torch.Tensor, groups: Groups | None, stored_nk: bool = True
+) -> torch.Tensor:
+    """The product of `x` and the module's weight of that name."""
+    if torch.compiler.is_compiling() or not observing.WATCHERS:
+        return _apply(x, getattr(module, name), groups, module.recipe, stored_nk)
+    with observing.layer(module, name):
+        return _apply(x, getattr(module, name), groups, module.recipe, stored_nk)
+
+
+def _apply(
+    x: torch.Tensor, weight: torch.Tensor | Packed, groups: Groups | None, recipe: Recipe, stored_nk: bool
 ) -> torch.Tensor:
     """Under autocast, `x` and so the result take its dtype. The weight is quantized from its own."""
     if not isinstance(x, torch.Tensor):

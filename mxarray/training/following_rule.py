@@ -15,7 +15,8 @@ from mxarray.training.clipping import clipped
 from mxarray.training.plan import Plan
 from mxarray.training.recipe import Recipe
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.rules.quantize import Prequantized, Skipped, dequantize, quantize_many
+from mxarray.transforms.rules.quantize import dequantize
+from mxarray.transforms.rules.quantize_many import Prequantized, Skipped, quantize_many
 
 
 def copies(

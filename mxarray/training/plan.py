@@ -11,9 +11,10 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand
 from mxarray.core.torch_internals import register_node
 from mxarray.formats import Quantizer, Request
+from mxarray.training.observing import Observer
 from mxarray.training.recipe import Recipe
 from mxarray.transforms.rules.products import grouped_matmul, matmul
-from mxarray.transforms.rules.quantize import Skipped
+from mxarray.transforms.rules.quantize_many import Skipped
 
 PRODUCTS = ("forward", "dgrad", "wgrad")
 _SKIPPED = Skipped()
@@ -92,8 +93,10 @@ class Plan:
     `.replace`.
     """
 
-    def __init__(self, signature: Signature, keys: dict[str, torch.Tensor]) -> None:
-        self._signature, self._keys = signature, keys
+    def __init__(
+        self, signature: Signature, keys: dict[str, torch.Tensor], observer: Observer | None = None
+    ) -> None:
+        self._signature, self._keys, self._observer = signature, keys, observer
 
     @property
     def recipe(self) -> Recipe:
@@ -105,12 +108,20 @@ class Plan:
             product = _products(self._signature)[number]
         except TypeError:  # a user's quantizer that cannot be hashed
             product = _products.__wrapped__(self._signature)[number]
-        if not (self._keys and isinstance(product.lhs, Request) and isinstance(product.rhs, Request)):
+        if not self._keys and self._observer is None:
             return product
-        name, key = PRODUCTS[number], self._keys.get
+        name = PRODUCTS[number]
         return product._replace(
-            lhs=product.lhs.replace(key=key(f"{name} lhs"), rotation_key=key(name)),
-            rhs=product.rhs.replace(key=key(f"{name} rhs"), rotation_key=key(name)),
+            lhs=self._bound(product.lhs, name, "lhs"), rhs=self._bound(product.rhs, name, "rhs")
+        )
+
+    def _bound(self, request: Request | Skipped, product: str, side: str) -> Request | Skipped:
+        if isinstance(request, Skipped):
+            return request
+        name = f"{product} {side}"
+        observer = self._observer and functools.partial(self._observer, name)
+        return request.replace(
+            key=self._keys.get(name), rotation_key=self._keys.get(product), observer=observer
         )
 
     @functools.cached_property
@@ -126,12 +137,15 @@ class Plan:
         return self._product(2)
 
 
-def _flatten(plan: Plan) -> tuple[list[torch.Tensor], tuple[Signature, tuple[str, ...]]]:
-    return list(plan._keys.values()), (plan._signature, tuple(plan._keys))
+_Context = tuple[Signature, tuple[str, ...], Observer | None]
 
 
-def _unflatten(keys: Iterable[torch.Tensor], context: tuple[Signature, tuple[str, ...]]) -> Plan:
-    return Plan(context[0], dict(zip(context[1], keys, strict=True)))
+def _flatten(plan: Plan) -> tuple[list[torch.Tensor], _Context]:
+    return list(plan._keys.values()), (plan._signature, tuple(plan._keys), plan._observer)
+
+
+def _unflatten(keys: Iterable[torch.Tensor], context: _Context) -> Plan:
+    return Plan(context[0], dict(zip(context[1], keys, strict=True)), context[2])
 
 
 register_node(Plan, _flatten, _unflatten)

@@ -17,7 +17,7 @@ from mxarray.primitives.backends import selection
 from mxarray.training.following_rule import copies
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.transforms.rules.quantize import Prequantized, Skipped
+from mxarray.transforms.rules.quantize_many import Prequantized, Skipped
 from mxarray.transforms.tracing import traceable
 
 

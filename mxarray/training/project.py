@@ -15,12 +15,12 @@ from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.validation import check_same_device
 from mxarray.primitives.groups import groups_for
-from mxarray.training import following_rule
+from mxarray.training import following_rule, observing
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
 from mxarray.transforms.autograd import is_wanted
-from mxarray.transforms.rules.quantize import Skipped
+from mxarray.transforms.rules.quantize_many import Skipped
 from mxarray.transforms.tracing import traceable
 
 Rule = Callable[[torch.Tensor, Any, Groups | None, Plan], torch.Tensor]
@@ -46,7 +46,7 @@ def _plan(
     for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
         if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
             required_key("project", key, f"the recipe's {name}", x.device)
-    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys)
+    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.CURRENT.get())
 
 
 def _rule_for(w: torch.Tensor | PreparedWeight, recipe: Recipe) -> Rule:

@@ -1,8 +1,7 @@
 """Quantizing and decoding. Their gradients are straight-through, in full precision."""
 
-import abc
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from mxarray.core.errors import check_dtype, check_float_tensor, describe, negat
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
-from mxarray.core.record import Record
-from mxarray.core.tensor import Operand, QuantizedTensor, evolve
+from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.core.torch_internals import is_plain_memory, is_tracked
 from mxarray.core.validation import check_axis, check_quantized
 from mxarray.formats import Format, Quantizer, Request
@@ -33,22 +31,7 @@ _SMALL, _MOST_SHORTCUTS = 1 << 16, 512
 _SHORTCUTS: dict[Hashable, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
 
 
-class Skipped(Record):
-    """Stands for a request whose result nobody wants, and then for that result."""
-
-    @property
-    def mT(self) -> "Skipped":
-        return self
-
-
-class Prequantized(abc.ABC):
-    """What `quantize_many` takes in place of a tensor that was quantized beforehand."""
-
-    @abc.abstractmethod
-    def copy_for(self, request: Request) -> Operand: ...
-
-
-def _request(request: Request | Sequence[Any], ndim: int) -> Request:
+def as_request(request: Request | Sequence[Any], ndim: int) -> Request:
     if isinstance(request, Request):
         return request
     if not isinstance(request, (tuple, list)) or not 2 <= len(request) <= 5:
@@ -65,7 +48,7 @@ def _request(request: Request | Sequence[Any], ndim: int) -> Request:
     return parsed
 
 
-def _for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: Request) -> Request:
+def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: Request) -> Request:
     """With only the keys that it uses, and with the scales that a user's function wants."""
     use = "stochastic rounding" if quantizer.needs_key else None
     signs = "signs='keyed'" if request.rotation is not None and request.rotation.needs_key else None
@@ -74,6 +57,8 @@ def _for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, r
             key=required_key("quantize", request.key, use, x.device),
             rotation_key=required_key("Hadamard", request.rotation_key, signs, x.device),
         )
+    if request.observer is not None:
+        request = request.replace(observer=None)
     if callable(quantizer.scale_rule):
         geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
         scale = given.from_rule(quantizer.scale_rule, x, geometry)
@@ -82,7 +67,7 @@ def _for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, r
     return request
 
 
-def _shortcut(
+def shortcut(
     x: torch.Tensor, axis: int, what: Format | Quantizer, rule: str | ScaleRule | None, rounding: str
 ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
     """A plan that is kept for a small, plain, untracked tensor."""
@@ -103,20 +88,10 @@ def _shortcut(
     return plan
 
 
-def _run(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[QuantizedTensor]:
+def run_requests(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[QuantizedTensor]:
     return (
         (_quantize if is_wanted(x) else quantize_primitive.quantize)(x, groups, requests) if requests else []
     )
-
-
-def call_quantizer(
-    quantizer: Quantizer, x: torch.Tensor, axis: int, groups: Groups | None, key: torch.Tensor | None
-) -> QuantizedTensor:
-    eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
-    if eager_and_plain and (run := _shortcut(x, axis, quantizer, quantizer.scale_rule, quantizer.rounding)):
-        return run(x)
-    result: QuantizedTensor = quantize_many(x, [(quantizer, axis, key)], groups=groups)[0]
-    return result
 
 
 @traceable
@@ -154,7 +129,7 @@ def quantize(
         is_usual
         and global_scale is None
         and type(format) is Format
-        and (run := _shortcut(x, axis, format, scale_rule, rounding))
+        and (run := shortcut(x, axis, format, scale_rule, rounding))
     ):
         return run(x)
     check_float_tensor("quantize", "x", x)
@@ -190,7 +165,7 @@ def quantize(
             scale_max=scale_max,
             prescale=prescale,
         )
-    request, groups = _request((quantizer, axis, key), x.ndim), groups_of_rows("quantize", x, groups)
+    request, groups = as_request((quantizer, axis, key), x.ndim), groups_of_rows("quantize", x, groups)
     source, smooth = x, None if smooth is None else given.smoothing(x, groups, smooth)
     fusible = quantizer.format.scaling._is_plain_factor and not callable(quantizer.scale_rule)
     if smooth is not None and (is_wanted(x) or is_wanted(smooth) or not fusible):
@@ -199,67 +174,11 @@ def quantize(
     check_axis("quantize", quantizer.format, request.axis, has_global_scale)
     geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
     parts = given.static(x, quantizer.format, geometry, scale, zero_point, global_scale)
-    request = _for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))
+    request = for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))
     if request.global_scale is not None:
         check_options("quantize", request.encoding)
-    (q,) = _run(source, groups, [request])
+    (q,) = run_requests(source, groups, [request])
     return q if source is x else evolve(q, dtype=x.dtype)
-
-
-@traceable
-def quantize_many(
-    x: torch.Tensor | Prequantized,
-    requests: Iterable[Request | Skipped | tuple[Any, ...]],
-    *,
-    groups: Groups | None = None,
-) -> tuple[Any, ...]:
-    """Several quantizations of `x`, which a backend may fuse into one pass.
-
-    Each request is an operand of an `mx.Plan`, or `(quantizer, axis, key=None, rotation=None,
-    rotation_key=None)` as a tuple of two to five. The quantizer is a `Format`, a `Quantizer`, a function that
-    is called like one, or None for no quantization. A `Hadamard` rotation along the axis comes first. For a
-    plan's requests, a `PreparedWeight` answers with the copies that it holds.
-    """
-    requests = list(requests)
-    if isinstance(x, Prequantized) and all(isinstance(request, (Request, Skipped)) for request in requests):
-        return tuple([x.copy_for(r) if isinstance(r, Request) else r for r in requests])
-    check_float_tensor("quantize", "x", x)
-    assert isinstance(x, torch.Tensor)
-    wanted = [_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
-    groups = groups_of_rows("quantize", x, groups)
-    if groups is None and wanted and all(request.transposed for request in wanted):
-        results = iter([q.mT for q in _quantize_each(x.mT, None, [request.mT for request in wanted])])
-    else:
-        results = iter(_quantize_each(x, groups, wanted))
-    return tuple([request if isinstance(request, Skipped) else next(results) for request in requests])
-
-
-def _quantize_each(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[Operand]:
-    built_in = {
-        number: _for_backend(x, groups, quantizer, request)
-        for number, request in enumerate(requests)
-        if isinstance(quantizer := request.quantizer, Quantizer)
-        and (request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule)))
-    }
-    fused = iter(_run(x, groups, list(built_in.values())))
-    return [
-        next(fused) if n in built_in else _call_function(x, request, groups)
-        for n, request in enumerate(requests)
-    ]
-
-
-def _call_function(x: torch.Tensor, request: Request, groups: Groups | None) -> Operand:
-    if request.rotation is not None:
-        x = request.rotation(x, request.axis, groups, request.rotation_key)
-    if request.quantizer is None:
-        return x
-    result = request.quantizer(x, axis=request.axis, groups=groups, key=request.key)
-    if not isinstance(result, (torch.Tensor, QuantizedTensor)) or result.shape != x.shape:
-        raise TypeError(
-            f"quantize: a quantizer function must return a tensor or a QuantizedTensor of its input's shape, "
-            f"{tuple(x.shape)}, got {result if isinstance(result, QuantizedTensor) else describe(result)}."
-        )
-    return result
 
 
 def _quantize_fwd(

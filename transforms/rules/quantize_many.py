@@ -1,0 +1,106 @@
+"""Several quantizations of one tensor, by built-in quantizers and by users' functions."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from mxarray.core.errors import check_float_tensor, describe
+from mxarray.core.groups import Groups
+from mxarray.core.record import Record
+from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats import Quantizer, Request
+from mxarray.primitives.groups import groups_of_rows
+from mxarray.transforms.autograd import is_wanted
+from mxarray.transforms.rules.quantize import as_request, for_backend, run_requests, shortcut
+from mxarray.transforms.tracing import traceable
+
+
+class Skipped(Record):
+    """Stands for a request whose result nobody wants, and then for that result."""
+
+    @property
+    def mT(self) -> "Skipped":
+        return self
+
+
+class Prequantized(abc.ABC):
+    """What `quantize_many` takes in place of a tensor that was quantized beforehand."""
+
+    @abc.abstractmethod
+    def copy_for(self, request: Request) -> Operand: ...
+
+
+def call_quantizer(
+    quantizer: Quantizer, x: torch.Tensor, axis: int, groups: Groups | None, key: torch.Tensor | None
+) -> QuantizedTensor:
+    eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
+    if eager_and_plain and (run := shortcut(x, axis, quantizer, quantizer.scale_rule, quantizer.rounding)):
+        return run(x)
+    result: QuantizedTensor = quantize_many(x, [(quantizer, axis, key)], groups=groups)[0]
+    return result
+
+
+@traceable
+def quantize_many(
+    x: torch.Tensor | Prequantized,
+    requests: Iterable[Request | Skipped | tuple[Any, ...]],
+    *,
+    groups: Groups | None = None,
+) -> tuple[Any, ...]:
+    """Several quantizations of `x`, which a backend may fuse into one pass.
+
+    Each request is an operand of an `mx.Plan`, or `(quantizer, axis, key=None, rotation=None,
+    rotation_key=None)` as a tuple of two to five. The quantizer is a `Format`, a `Quantizer`, a function that
+    is called like one, or None for no quantization. A `Hadamard` rotation along the axis comes first. For a
+    plan's requests, a `PreparedWeight` answers with the copies that it holds.
+    """
+    requests = list(requests)
+    if isinstance(x, Prequantized) and all(isinstance(request, (Request, Skipped)) for request in requests):
+        return tuple([x.copy_for(r) if isinstance(r, Request) else r for r in requests])
+    check_float_tensor("quantize", "x", x)
+    assert isinstance(x, torch.Tensor)
+    wanted = [as_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
+    groups = groups_of_rows("quantize", x, groups)
+    flips = [groups is None and request.transposed for request in wanted]
+    flipped = [request.mT for request, flip in zip(wanted, flips, strict=True) if flip]
+    others = [request for request, flip in zip(wanted, flips, strict=True) if not flip]
+    by_flip = {
+        True: iter([q.mT for q in _quantize_each(x.mT, None, flipped)] if flipped else ()),
+        False: iter(_quantize_each(x, groups, others)),
+    }
+    results = [next(by_flip[flip]) for flip in flips]
+    for request, result in zip(wanted, results, strict=True):
+        if request.observer is not None:
+            request.observer(x, request, result, groups)
+    rest = iter(results)
+    return tuple([request if isinstance(request, Skipped) else next(rest) for request in requests])
+
+
+def _quantize_each(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[Operand]:
+    built_in = {
+        number: for_backend(x, groups, quantizer, request)
+        for number, request in enumerate(requests)
+        if isinstance(quantizer := request.quantizer, Quantizer)
+        and (request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule)))
+    }
+    fused = iter(run_requests(x, groups, list(built_in.values())))
+    return [
+        next(fused) if n in built_in else _call_function(x, request, groups)
+        for n, request in enumerate(requests)
+    ]
+
+
+def _call_function(x: torch.Tensor, request: Request, groups: Groups | None) -> Operand:
+    if request.rotation is not None:
+        x = request.rotation(x, request.axis, groups, request.rotation_key)
+    if request.quantizer is None:
+        return x
+    result = request.quantizer(x, axis=request.axis, groups=groups, key=request.key)
+    if not isinstance(result, (torch.Tensor, QuantizedTensor)) or result.shape != x.shape:
+        raise TypeError(
+            f"quantize: a quantizer function must return a tensor or a QuantizedTensor of its input's shape, "
+            f"{tuple(x.shape)}, got {result if isinstance(result, QuantizedTensor) else describe(result)}."
+        )
+    return result
