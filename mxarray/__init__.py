@@ -61,12 +61,17 @@ from mxarray.primitives.layouts import portable as _portable
 from mxarray.primitives.memory import release_memory
 from mxarray.routing import combine, dispatch
 from mxarray.testing.check_vjp import check_vjp
+from mxarray.training.adaptive import Adaptive
 from mxarray.training.clipping import clipped
+from mxarray.training.delayed import Delayed
 from mxarray.training.eden import Eden
+from mxarray.training.learned import Learned
 from mxarray.training.plan import Plan
 from mxarray.training.prepared import PreparedWeight, prepare
-from mxarray.training.project import project
+from mxarray.training.project import init, project
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.site import Site
+from mxarray.training.variables import Variables, advance
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
 from mxarray.transforms.rules import index as _indexing
@@ -84,8 +89,10 @@ __version__ = "0.1.0"
 __all__ = [
     "ND",
     "NZ",
+    "Adaptive",
     "CapabilityError",
     "Codebook",
+    "Delayed",
     "Dot",
     "Eden",
     "Element",
@@ -94,6 +101,7 @@ __all__ = [
     "Groups",
     "Hadamard",
     "Integer",
+    "Learned",
     "MLACache",
     "MLAWeights",
     "Minifloat",
@@ -104,6 +112,9 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "Scaling",
+    "Site",
+    "Variables",
+    "advance",
     "analyze",
     "backend",
     "check_vjp",
@@ -125,6 +136,7 @@ __all__ = [
     "grouped_matmul",
     "hif4",
     "hif8",
+    "init",
     "int2",
     "int3",
     "int4",

@@ -15,13 +15,17 @@ __all__ = [
     "int8",
     "mxfp4",
     "mxfp4_unbiased",
+    "mxfp4_w4a16",
     "mxfp8",
     "nvfp4",
     "nvfp4_four_over_six",
+    "nvfp4_w4a4",
+    "nvfp4_w4a16",
     "quartet",
     "quartet2",
     "w4a8",
     "w4a8_block128",
+    "w4a16",
 ]
 
 
@@ -70,6 +74,18 @@ It follows the description in arXiv 2604.08826 only. No code of the authors' was
 
 int8 = _by_role(formats.per_axis(formats.int8), formats.per_axis(formats.int8))
 """INT8 with one scale for each run along the summed axis: per token and per channel."""
+
+w4a16 = Recipe.forward_only(None, formats.per_block(formats.int4, 128))
+"""For QAT and serving: INT4 weights with one scale for 128 values, and unquantized activations."""
+
+nvfp4_w4a16 = Recipe.forward_only(None, formats.nvfp4)
+"""For QAT and serving: NVFP4 weights in 1 x 16 blocks, and unquantized activations."""
+
+nvfp4_w4a4 = Recipe.forward_only(formats.nvfp4, formats.nvfp4)
+"""For QAT and serving: NVFP4 weights in 1 x 16 blocks, and NVFP4 activations."""
+
+mxfp4_w4a16 = Recipe.forward_only(None, _fp4)
+"""For QAT and serving: MXFP4 weights, and unquantized activations."""
 
 # TransformerEngine's fixed signs: bit i of this mask is set for a minus.
 _turn16 = Hadamard(16, [1 - 2 * (0xD7E8 >> i & 1) for i in range(16)])

@@ -189,3 +189,19 @@ def running_autograd_node() -> str | None:
     """The name of the node whose backward pass this thread is in."""
     node = torch._C._current_autograd_node()
     return None if node is None else str(node.name())
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Stop the program if `condition` is false, where that needs no wait for the device."""
+    if condition.device.type in ("cpu", "cuda") and not in_function_transform():
+        torch._assert_async(condition, message)
+
+
+def in_function_transform() -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Call `function` at the end of the backward pass that this thread is in."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)

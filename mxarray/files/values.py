@@ -23,9 +23,13 @@ from mxarray.formats import Format, Hadamard, PowerOfTwo, Quantizer
 from mxarray.mla.cache import Kind, MLACache, _new
 from mxarray.mla.weights import MLAWeights
 from mxarray.primitives.layouts import portable
+from mxarray.training.adaptive import Adaptive
+from mxarray.training.delayed import Delayed
 from mxarray.training.eden import Eden
+from mxarray.training.learned import Learned
 from mxarray.training.prepared import PreparedWeight
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.variables import Variables
 
 VERSION = 2
 
@@ -35,7 +39,7 @@ class MissingClass(ValueError):
 
 
 def is_users_own(cls: type) -> bool:
-    return issubclass(cls, (formats.Element, formats.Scaling)) and not is_built_in(cls)
+    return issubclass(cls, (formats.Element, formats.Scaling, Adaptive)) and not is_built_in(cls)
 
 
 _quartet: Any = recipes.quartet.forward.lhs
@@ -62,8 +66,8 @@ def _users_own(name: str, fields: dict[str, Hashable]) -> Record:
         found = [cls for cls in found if cls.__module__ == module]
     if not found:
         raise MissingClass(
-            f"it holds a format built on the class {name}, and a file holds no code. Import or define "
-            f"{short} first."
+            f"it holds a format or quantizer built on the class {name}, and a file holds no code. Import or "
+            f"define {short} first."
         )
     return found[-1](**fields)
 
@@ -132,6 +136,18 @@ def _prepared(forward: Any, dgrad: Any, recipe: Recipe, rotation_keys: dict[str,
     return PreparedWeight(forward, dgrad, recipe, rotation_keys)
 
 
+def _variables(**fields: Any) -> Variables:
+    for field, entries in fields.items():
+        _check_type("Variables", field, entries, dict)
+        for entry in entries.values():
+            _check_type("Variables", f"each of {field}", entry, Adaptive if field == "quantizers" else dict)
+    if len({frozenset(entries) for entries in fields.values()}) > 1:
+        raise ValueError(
+            f"Variables: needs the same operands throughout, got {[*map(list, fields.values())]}."
+        )
+    return Variables(**fields)
+
+
 def _cache(
     format: Any, dtype: Any, widths: Any, paged: bool, tiled: bool, clip: Any, **parts: Any
 ) -> MLACache:
@@ -183,6 +199,9 @@ SCHEMAS = {
         Quantizer, "format scale_rule rounding target_max symmetric scale_max prescale", _quantizer
     ),
     "Eden": Schema(Eden, "quantizer size"),
+    "Learned": Schema(Learned, "format", since=2),
+    "Delayed": Schema(Delayed, "format history margin", since=2),
+    "Variables": Schema(Variables, "params state quantizers", _variables, since=2),
     "Hadamard": Schema(Hadamard, "size signs"),
     "Dot": Schema(Dot, "lhs rhs rotation"),
     "Recipe": Schema(Recipe, "forward dgrad wgrad requantize clip_mask"),

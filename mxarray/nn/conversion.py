@@ -2,20 +2,24 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
 
+from mxarray import random
 from mxarray.core.errors import check_flag, describe
-from mxarray.nn import experts, projecting
+from mxarray.core.keys import check_key
+from mxarray.nn import experts, projecting, stepping
 from mxarray.nn.linear import GroupedLinear, Linear
-from mxarray.training.prepared import check_recipe
+from mxarray.nn.projecting import Rule
 from mxarray.training.recipe import Recipe
 
 M = TypeVar("M", bound=torch.nn.Module)
 Patterns = str | Sequence[str]
+Rules = Rule | Mapping[str, Rule | None]
 
 _NAME = "nn.convert"
 
@@ -50,7 +54,7 @@ def selected(model: torch.nn.Module, include: Patterns, exclude: Patterns) -> li
     return [name for name in names if name in chosen]
 
 
-def _adopt(name: str, module: Any, recipe: Recipe, frozen: bool) -> None:
+def _adopt(name: str, module: Any, recipe: Rule, frozen: bool, key: torch.Tensor | None) -> None:
     is_experts = experts.is_experts(module)
     weights = experts.weight_names(module) if is_experts else ("weight",)
     for weight in weights:
@@ -62,32 +66,80 @@ def _adopt(name: str, module: Any, recipe: Recipe, frozen: bool) -> None:
             raise ValueError(
                 f"{_NAME}: {name}.{weight} is already quantized. Convert the model that it came from."
             )
+    if frozen and not isinstance(recipe, Recipe):
+        raise ValueError(
+            f"{_NAME}: frozen=True needs a recipe that says how to pack the weight, but {name} has a "
+            "function. Give it an mx.Recipe, or leave out frozen."
+        )
+    if isinstance(getattr(module, "recipe", None), torch.nn.Module):
+        del module.recipe
     if is_experts:
         experts.adopt(module, recipe)
     else:
         module.__class__, module.recipe = GroupedLinear if type(module) is GroupedLinear else Linear, recipe
-    for weight in weights if frozen else ():
-        projecting.freeze(module, weight, recipe, not (is_experts and module.is_transposed))
+    stored_nk = not (is_experts and module.is_transposed)
+    for weight in weights:
+        # By name, so that a layer's draws do not depend on which others are converted.
+        own = None if key is None else random.fold_in(key, zlib.crc32(f"{name}.{weight}".encode()))
+        projecting.equip(module, weight, own, stored_nk)
+        if frozen:
+            projecting.freeze(module, weight, module.recipe, stored_nk)
+
+
+def _rules(recipe: Rules, names: list[str]) -> dict[str, Rule]:
+    """The rule of each of these layers that gets one."""
+    if not isinstance(recipe, Mapping):
+        projecting.check_rule(_NAME, recipe)
+        return dict.fromkeys(names, recipe)
+    rules: dict[str, Rule | None] = {}
+    for pattern, rule in recipe.items():
+        if rule is not None:
+            projecting.check_rule(_NAME, rule)
+        matched = _matches("a key of recipe", [pattern], names)
+        if matched <= rules.keys():
+            raise ValueError(
+                f"{_NAME}: the first pattern that matches a layer wins, and earlier ones took all that "
+                f"{pattern!r} matches. Put it before them."
+            )
+        rules = dict.fromkeys(matched, rule) | rules
+    chosen = {name: rule for name in names if (rule := rules.get(name)) is not None}
+    if not chosen:
+        raise ValueError(f"{_NAME}: the patterns {list(recipe)} leave nothing to convert.")
+    return chosen
 
 
 def convert(
-    model: M, recipe: Recipe, include: Patterns = "*", *, exclude: Patterns = (), frozen: bool = False
+    model: M,
+    recipe: Rules,
+    include: Patterns = "*",
+    *,
+    exclude: Patterns = (),
+    frozen: bool = False,
+    key: torch.Tensor | None = None,
 ) -> M:
     """A copy of `model` in which the chosen layers use `recipe`. It shares the parameters and buffers.
 
+    `recipe` is a `Recipe`, a function `(x, w, groups, key)`, or a dict from patterns to either. There the
+    first match wins, and a layer with None or without a match stays as it is.
+
     `include` and `exclude` are glob patterns over the names of linear layers and of transformers' experts
     modules. Each must match something. The state dict keeps its keys, unless `frozen` replaces those
-    layers' weights by their packed form, for inference.
+    layers' weights by their packed form, for inference. It gains the variables of adaptive quantizers.
+
+    With `key`, the layers draw from streams of their own, which are in the state dict, and not from torch's
+    generator.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{_NAME}: model must be a torch.nn.Module, got {describe(model)}.")
-    check_recipe(_NAME, recipe, None)
     check_flag(_NAME, "frozen", frozen)
-    names = selected(model, include, exclude)
+    if key is not None:
+        check_key(_NAME, key)
+    rules = _rules(recipe, selected(model, include, exclude))
     packed = [module.value for module in model.modules() if isinstance(module, projecting.Packed)]
     result = copy.deepcopy(
         model, {id(part): part for part in itertools.chain(model.parameters(), model.buffers(), packed)}
     )
-    for module, name in {result.get_submodule(name): name for name in names}.items():
-        _adopt(name, module, recipe, frozen)
+    for module, name in {result.get_submodule(name): name for name in rules}.items():
+        _adopt(name, module, rules[name], frozen, key)
+    stepping.one_clock(result, like=model)
     return result

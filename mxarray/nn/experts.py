@@ -11,7 +11,6 @@ from mxarray.core import row_indices
 from mxarray.nn import projecting
 from mxarray.nn.linear import recipe_repr
 from mxarray.routing import combine, dispatch
-from mxarray.training.recipe import Recipe
 
 _IMPLEMENTATION = "mxarray"
 
@@ -69,7 +68,11 @@ class _Registration:
         return _Registration, ()
 
 
-def adopt(module: Any, recipe: Recipe) -> None:
+def _extra_repr(module: Any) -> str:
+    return recipe_repr(module.recipe)
+
+
+def adopt(module: Any, recipe: projecting.Rule) -> None:
     """The module gets a configuration of its own, so that the model's other experts keep their way."""
     module._mxarray_registration, module.recipe, module.config = (
         _Registration(),
@@ -77,4 +80,4 @@ def adopt(module: Any, recipe: Recipe) -> None:
         copy.deepcopy(module.config),
     )
     module.config._experts_implementation = _IMPLEMENTATION
-    module.extra_repr = functools.partial(recipe_repr, recipe)
+    module.extra_repr = functools.partial(_extra_repr, module)

@@ -6,17 +6,21 @@ from mxarray import recipes
 from mxarray.core.errors import as_int
 from mxarray.core.groups import Groups
 from mxarray.nn import projecting
-from mxarray.training.prepared import check_recipe
 from mxarray.training.recipe import Recipe
 
 
-def recipe_repr(recipe: Recipe) -> str:
+def recipe_repr(recipe: projecting.Rule) -> str:
+    if not isinstance(recipe, Recipe):
+        return f"recipe={getattr(recipe, '__name__', type(recipe).__name__)}"
     name = next((name for name in recipes.__all__ if getattr(recipes, name) == recipe), "custom")
     return f"recipe={name}"
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear` whose forward and backward products are quantized by `recipe`."""
+    """`torch.nn.Linear` whose forward and backward products are quantized by `recipe`.
+
+    `recipe` may also be a function `(x, w, groups, key)` that gives the product of `x [T, K]` and `w [K, N]`.
+    """
 
     def __init__(
         self,
@@ -26,11 +30,12 @@ class Linear(torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: Recipe = recipes.mxfp8,
+        recipe: projecting.Rule = recipes.mxfp8,
     ) -> None:
-        check_recipe("nn.Linear", recipe, None)
+        projecting.check_rule("nn.Linear", recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = recipe
+        projecting.equip(self, "weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         y = projecting.apply(self, "weight", input, None)
@@ -52,9 +57,9 @@ class GroupedLinear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: Recipe = recipes.mxfp8,
+        recipe: projecting.Rule = recipes.mxfp8,
     ) -> None:
-        check_recipe("nn.GroupedLinear", recipe, None)
+        projecting.check_rule("nn.GroupedLinear", recipe)
         sizes = [
             as_int("nn.GroupedLinear", "each size", size) for size in (num_groups, in_features, out_features)
         ]
@@ -69,12 +74,13 @@ class GroupedLinear(torch.nn.Module):
             "bias", torch.nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
         )
         self.reset_parameters()
+        projecting.equip(self, "weight")
 
     bias: torch.nn.Parameter | None
 
     def reset_parameters(self) -> None:
         """As `torch.nn.Linear` starts."""
-        for parameter in self.parameters():
+        for parameter in self.parameters(recurse=False):
             torch.nn.init.uniform_(parameter, -(self.in_features**-0.5), self.in_features**-0.5)
 
     def forward(self, x: torch.Tensor, groups: Groups) -> torch.Tensor:

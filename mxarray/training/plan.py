@@ -57,15 +57,13 @@ class Product(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _products(signature: Signature) -> tuple[Product, ...]:
     recipe, x_dtype, w_dtype, w_transposed, wants_dx, wants_dw = signature
-    # A user's function sees the weight as it was passed.
-    as_it_lies = w_transposed and all(
-        isinstance(dot.rhs, Quantizer) for dot in (recipe.forward, recipe.dgrad)
-    )
 
     def product(name: str, axes: tuple[int, int], dtype: torch.dtype, wanted: bool) -> Product:
         dot, is_wgrad = getattr(recipe, name), name == "wgrad"
         lhs = Request(dot.lhs, axes[0], rotation=dot.rotation)
-        rhs = Request(dot.rhs, axes[1], rotation=dot.rotation, transposed=as_it_lies and not is_wgrad)
+        # A user's function sees the weight as it was passed.
+        as_it_lies = w_transposed and not is_wgrad and isinstance(dot.rhs, Quantizer)
+        rhs = Request(dot.rhs, axes[1], rotation=dot.rotation, transposed=as_it_lies)
         return Product(
             lhs if wanted else _SKIPPED, rhs if wanted else _SKIPPED, dtype, w_transposed and is_wgrad
         )
@@ -97,6 +95,19 @@ class Plan:
         self, signature: Signature, keys: dict[str, torch.Tensor], observer: Observer | None = None
     ) -> None:
         self._signature, self._keys, self._observer = signature, keys, observer
+        self._changes: dict[str, dict[str, object]] = {}
+
+    def _changed(self, changes: dict[str, dict[str, object]]) -> "Plan":
+        """With some fields of the requests replaced, by the operand's name. Flattening drops them."""
+        plan = Plan(self._signature, self._keys, self._observer)
+        plan._changes = changes
+        return plan
+
+    def _wanting(self, dx: bool, dw: bool) -> "Plan":
+        """With these gradients wanted too."""
+        old = self._signature
+        signature = old._replace(wants_dx=old.wants_dx or dx, wants_dw=old.wants_dw or dw)
+        return Plan(signature, self._keys, self._observer)
 
     @property
     def recipe(self) -> Recipe:
@@ -108,7 +119,7 @@ class Plan:
             product = _products(self._signature)[number]
         except TypeError:  # a user's quantizer that cannot be hashed
             product = _products.__wrapped__(self._signature)[number]
-        if not self._keys and self._observer is None:
+        if not (self._keys or self._changes or self._observer):
             return product
         name = PRODUCTS[number]
         return product._replace(
@@ -121,7 +132,10 @@ class Plan:
         name = f"{product} {side}"
         observer = self._observer and functools.partial(self._observer, name)
         return request.replace(
-            key=self._keys.get(name), rotation_key=self._keys.get(product), observer=observer
+            key=self._keys.get(name),
+            rotation_key=self._keys.get(product),
+            observer=observer,
+            **self._changes.get(name, {}),
         )
 
     @functools.cached_property

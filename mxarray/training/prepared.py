@@ -8,15 +8,19 @@ import torch
 
 from mxarray import recipes
 from mxarray.core.errors import check_float_tensor, describe
+from mxarray.core.groups import wrap_ends
 from mxarray.core.keys import check_key
 from mxarray.core.record import from_key
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import register_node, specialized
 from mxarray.formats import Quantizer, Request
 from mxarray.primitives.backends import selection
+from mxarray.training import adaptive_rule
 from mxarray.training.following_rule import copies
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.variables import Variables, adaptives, check_variables
+from mxarray.transforms.functional import stop_gradient
 from mxarray.transforms.rules.quantize_many import Prequantized, Skipped
 from mxarray.transforms.tracing import traceable
 
@@ -105,14 +109,21 @@ def check_recipe(operation: str, recipe: object, key: object) -> None:
 
 @traceable
 def prepare(
-    w: torch.Tensor, recipe: Recipe = recipes.mxfp8, key: torch.Tensor | None = None
+    w: torch.Tensor,
+    recipe: Recipe = recipes.mxfp8,
+    key: torch.Tensor | None = None,
+    *,
+    variables: Variables | None = None,
 ) -> PreparedWeight:
-    """Quantize a weight `[K, N]` or `[G, K, N]` once, for many calls of `mx.project`. It gets no gradient."""
+    """Quantize a weight `[K, N]` or `[G, K, N]` once, for many calls of `mx.project`. It gets no gradient.
+
+    Adaptive quantizers use their `variables` as they are now.
+    """
     check_float_tensor("prepare", "w", w)
     check_recipe("prepare", recipe, key)
     if w.ndim not in (2, 3):
         raise ValueError(f"prepare: w must be [K, N] or [G, K, N], got shape {tuple(w.shape)}.")
-    return quantized_weight(w, recipe, key, for_dgrad=True)
+    return quantized_weight(w, recipe, key, variables, for_dgrad=True)
 
 
 def rotation_keys(recipe: Recipe, keys: dict[str, torch.Tensor], *products: str) -> dict[str, torch.Tensor]:
@@ -121,12 +132,16 @@ def rotation_keys(recipe: Recipe, keys: dict[str, torch.Tensor], *products: str)
 
 
 def quantized_weight(
-    w: torch.Tensor, recipe: Recipe, key: torch.Tensor | None, for_dgrad: bool
+    w: torch.Tensor, recipe: Recipe, key: torch.Tensor | None, variables: Variables | None, for_dgrad: bool
 ) -> PreparedWeight:
     products, keys = ("forward", "dgrad")[: 1 + for_dgrad], split_keys(key)
     built_in = all(isinstance(getattr(recipe, name).rhs, Quantizer) for name in products)
     # None, or a user's function, may hand back the weight's own memory, which can change later.
     w = w.detach() if built_in else w.detach().clone()
     plan = Plan(Signature(recipe, w.dtype, w.dtype, w.stride(-2) < w.stride(-1), for_dgrad, False), keys)
+    check_variables("prepare", recipe, variables, [f"{name}_rhs" for name in products])
+    if adaptives(recipe):  # as if each expert had a token
+        groups = wrap_ends(torch.arange(1, len(w) + 1, device=w.device)) if w.ndim == 3 else None
+        plan = adaptive_rule.bound(plan, groups, stop_gradient(variables))
     forward, dgrad, _ = copies(w, plan.forward.rhs, plan.dgrad.rhs, None, recipe, False)
     return laid_out(forward, dgrad, recipe, rotation_keys(recipe, keys, *products))

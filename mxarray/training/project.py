@@ -15,10 +15,11 @@ from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.validation import check_same_device
 from mxarray.primitives.groups import groups_for
-from mxarray.training import following_rule, observing
+from mxarray.training import adaptive_rule, following_rule, observing
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
+from mxarray.training.variables import PLACES, Variables, adaptives, check_variables, first_variables
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.rules.quantize_many import Skipped
 from mxarray.transforms.tracing import traceable
@@ -83,6 +84,7 @@ def project(
     key: torch.Tensor | None = None,
     *,
     rule: Rule | None = None,
+    variables: Variables | None = None,
 ) -> torch.Tensor:
     """`x @ w` in the dtype of `x`, with all three products of a training step quantized by `recipe`.
 
@@ -92,6 +94,7 @@ def project(
     need are saved for the backward pass.
 
     `rule(x, w, groups, plan)` replaces the built-in gradient rule. It gets `x` as a matrix, and an `mx.Plan`.
+    `variables`, from `mx.init`, are those of the recipe's adaptive quantizers.
     """
     check_float_tensor("project", "x", x)
     if isinstance(w, QuantizedTensor):
@@ -110,19 +113,62 @@ def project(
             "Turn them "
             "off with recipe.replace, and take those steps in your rule."
         )
-    check_same_device("project", x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
+    rows, groups = _checked_rows("project", x, w, groups)
+    plan, rule = _plan(x, w, recipe, key), rule or _rule_for(w, recipe)
+    if variables is None and not adaptives(recipe):
+        y = rule(rows, w, groups, plan)
+    else:
+        y = _adaptively(rule, rows, w, groups, plan, variables)
+    return y if groups is not None else y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def _adaptively(
+    rule: Rule,
+    x: torch.Tensor,
+    w: torch.Tensor | PreparedWeight,
+    groups: Groups | None,
+    plan: Plan,
+    variables: Variables | None,
+) -> torch.Tensor:
+    is_prepared = isinstance(w, PreparedWeight)
+    names = [name for name, place in PLACES.items() if not (is_prepared and place.role == "weight")]
+    if rule is following_rule.project:  # a frozen layer
+        check_variables("project", plan.recipe, variables, ["forward_lhs"])
+        return rule(x, w, groups, adaptive_rule.bound(plan, groups, variables))
+    check_variables("project", plan.recipe, variables, names)
+    return adaptive_rule.project(rule, x, w, groups, plan, variables)
+
+
+def _checked_rows(
+    operation: str, x: torch.Tensor, w: torch.Tensor | PreparedWeight, groups: Groups | None
+) -> tuple[torch.Tensor, Groups | None]:
+    """`x` as a matrix, and the groups on its device."""
+    check_same_device(operation, x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
     ranks_fit = (x.ndim >= 1 and len(w.shape) == 2) if groups is None else (x.ndim, len(w.shape)) == (2, 3)
     if not ranks_fit or x.shape[-1] != w.shape[-2]:
         form = "without groups, needs x [..., K] and w [K, N]"
         if groups is not None:
             form = "with groups, needs x [T, K] and w [G, K, N]"
         fix = " For weights stored [N, K], pass w.mT." if ranks_fit else ""
-        raise ValueError(f"project: {form}, got shapes {tuple(x.shape)} and {tuple(w.shape)}.{fix}")
-    plan, rule = _plan(x, w, recipe, key), rule or _rule_for(w, recipe)
+        raise ValueError(f"{operation}: {form}, got shapes {tuple(x.shape)} and {tuple(w.shape)}.{fix}")
     if groups is None:
-        y = rule(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, None, plan)
-        return y.reshape(*x.shape[:-1], y.shape[-1])
-    groups = groups_for("project", groups, x.shape[0], x.device)
+        return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), None
+    groups = groups_for(operation, groups, x.shape[0], x.device)
     if groups.ends.shape[0] != w.shape[0]:
-        raise ValueError(f"project: needs one weight for each of the {len(groups)} groups, got {w.shape[0]}.")
-    return rule(x, w, groups, plan)
+        raise ValueError(
+            f"{operation}: needs one weight for each of the {len(groups)} groups, got {w.shape[0]}."
+        )
+    return x, groups
+
+
+@traceable
+def init(recipe: Recipe, x: torch.Tensor, w: torch.Tensor, groups: Groups | None = None) -> Variables:
+    """The first parameters and state of the recipe's adaptive quantizers, for these arguments of `mx.project`.
+
+    Later calls may have other tokens and another routing. A recipe without such quantizers gets empty dicts.
+    """
+    check_recipe("init", recipe, None)
+    check_float_tensor("init", "x", x)
+    check_float_tensor("init", "w", w)
+    rows, groups = _checked_rows("init", x, w, groups)
+    return first_variables(recipe, rows, w, groups)

@@ -13,8 +13,9 @@ from mxarray.formats.quantizer import as_quantizer
 class Dot(Record):
     """The quantizers of one product's two operands.
 
-    Each is a `Format`, a `Quantizer`, a function `(x, axis=, groups=, key=)`, or None for unquantized.
-    A `rotation` turns both along the summed axis first, with the same signs, and so cancels in the product.
+    Each is a `Format`, a `Quantizer`, an `Adaptive`, a function `(x, axis=, groups=, key=)`, or None for
+    unquantized. A `rotation` turns both along the summed axis first, with the same signs, and so cancels in
+    the product.
     """
 
     lhs: Callable[..., Operand] | None
@@ -63,6 +64,11 @@ class Recipe(Record):
         for name, flag in (("requantize", requantize), ("clip_mask", clip_mask)):
             check_flag("Recipe", name, flag)
         self._fill(forward, dgrad, wgrad, requantize, clip_mask)
+
+    @staticmethod
+    def forward_only(activations: QuantizerLike, weights: QuantizerLike) -> "Recipe":
+        """For QAT: only the forward product is quantized, and the backward pass is exact through its operands."""
+        return Recipe(Dot(activations, weights), Dot(None, None), Dot(None, None), requantize=True)
 
     @property
     def follows_forward(self) -> bool:
