@@ -1,5 +1,6 @@
 """Checks of the tensors that a caller hands to `mx.quantize`."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,7 +19,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_concrete(tensor)
 
 
-def fitted(
+def _broadcast(
     operation: str, name: str, value: torch.Tensor, shape: tuple[int, ...], device: torch.device
 ) -> torch.Tensor:
     """`value` in `shape`, from that shape without its axes of length 1, or by broadcasting."""
@@ -30,7 +31,22 @@ def fitted(
         n not in (1, m) for n, m in zip(value.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(f"{operation}: {name} must broadcast to {shape}, got shape {tuple(value.shape)}.")
-    return value.detach().to(device).expand(shape)
+    value = value.to(device)
+    return value if value.shape == shape else value.expand(shape)
+
+
+def fitted(
+    operation: str, name: str, value: torch.Tensor, shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    """`value` in `shape`, without a gradient."""
+    return _broadcast(operation, name, value.detach(), shape, device)
+
+
+def _is_in_range(value: torch.Tensor, positive: bool) -> bool:
+    if value.numel() == 0:
+        return True
+    least, greatest = [value.item()] * 2 if value.numel() == 1 else map(float, value.detach().aminmax())
+    return (least > 0 if positive else least >= 0) and greatest < math.inf
 
 
 def as_scale(operation: str, name: str, value: torch.Tensor | float, positive: bool = False) -> torch.Tensor:
@@ -38,7 +54,8 @@ def as_scale(operation: str, name: str, value: torch.Tensor | float, positive: b
         value = torch.tensor(value, dtype=torch.float32, device="cpu")
     check_float_tensor(operation, name, value)
     assert isinstance(value, torch.Tensor)
-    if _is_readable(value) and not (good := value.isfinite() & (value > 0 if positive else value >= 0)).all():
+    if _is_readable(value) and not _is_in_range(value, positive):
+        good = value.isfinite() & (value > 0 if positive else value >= 0)
         sign = "positive" if positive else "not negative"
         raise ValueError(f"{operation}: {name} must be finite and {sign}, got {value[~good][0].item()}.")
     return value.float()
@@ -60,13 +77,29 @@ def as_zero_point(operation: str, name: str, value: torch.Tensor | int, element:
     return value.clamp(low, high).to(torch.int8)
 
 
+def rounded_zero_point(value: torch.Tensor, element: Element) -> torch.Tensor:
+    """The int8 codes of a zero point that `static` has returned."""
+    if not value.is_floating_point():
+        return value
+    value, low, high = value.detach().round(), int(element.min), int(element.max)
+    if _is_readable(value) and not (good := (value >= low) & (value <= high)).all():
+        raise ValueError(
+            f"quantize: zero_point must round to {low} to {high}, got {value[~good][0].item()}. Clamp it."
+        )
+    return value.nan_to_num(0).clamp(low, high).to(torch.int8)
+
+
+def _global_scale(
+    operation: str, value: torch.Tensor, geometry: Geometry, device: torch.device
+) -> torch.Tensor:
+    value = value.squeeze() if value.numel() == 1 else value
+    return _broadcast(operation, "global_scale", value, geometry.global_shape, device)
+
+
 def global_scale(
     operation: str, value: torch.Tensor | float, geometry: Geometry, device: torch.device
 ) -> torch.Tensor:
-    value = value.squeeze() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    return fitted(
-        operation, "global_scale", torch.as_tensor(value, dtype=torch.float32), geometry.global_shape, device
-    )
+    return _global_scale(operation, torch.as_tensor(value, dtype=torch.float32).detach(), geometry, device)
 
 
 def static(
@@ -74,18 +107,28 @@ def static(
     format: Format,
     geometry: Geometry,
     scale: torch.Tensor | float | None,
-    zero_point: torch.Tensor | int | None,
+    zero_point: torch.Tensor | float | None,
     outer: torch.Tensor | float | None,
 ) -> dict[str, torch.Tensor]:
-    """The parts that a caller gave, as fields of a request."""
+    """The parts that a caller gave, as fields of a request and with their gradients.
+
+    A floating-point zero point is not yet rounded.
+    """
     parts, shape = {}, geometry.scale_shape
     if scale is not None:
-        parts["scale"] = fitted("quantize", "scale", as_scale("quantize", "scale", scale), shape, x.device)
+        parts["scale"] = _broadcast(
+            "quantize", "scale", as_scale("quantize", "scale", scale), shape, x.device
+        )
     if zero_point is not None:
-        codes = as_zero_point("quantize", "zero_point", zero_point, format.element)
-        parts["zero_point"] = fitted("quantize", "zero_point", codes, shape, x.device)
+        if isinstance(zero_point, float):
+            zero_point = torch.tensor(zero_point, dtype=torch.float32, device="cpu")
+        if isinstance(zero_point, torch.Tensor) and zero_point.is_floating_point():
+            codes = zero_point.float()
+        else:
+            codes = as_zero_point("quantize", "zero_point", zero_point, format.element)
+        parts["zero_point"] = _broadcast("quantize", "zero_point", codes, shape, x.device)
     if outer is not None:
-        parts["global_scale"] = global_scale(
+        parts["global_scale"] = _global_scale(
             "quantize", as_scale("quantize", "global_scale", outer, positive=True), geometry, x.device
         )
     elif scale is not None and format.outer is not None:
@@ -101,7 +144,9 @@ def _under_a_global_scale(scale: torch.Tensor, format: Format, geometry: Geometr
             name: part[0] if part.ndim else part
             for name, part in _under_a_global_scale(scale[None], format, row).items()
         }
-    least = outer_maxima(without_gaps(scale, geometry), geometry) * (2 / format.scaling._scale_type.top)
+    least = outer_maxima(without_gaps(scale.detach(), geometry), geometry) * (
+        2 / format.scaling._scale_type.top
+    )
     grid = (least.view(torch.int32) & EXPONENT).view(torch.float32).clamp(TINY, 1 / TINY)
     return {"scale": scale / by_block(grid, geometry), "global_scale": grid.reshape(geometry.global_shape)}
 

@@ -1,11 +1,11 @@
 """Several quantizations of one tensor."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from mxarray.core.blocks import zero_past_groups
+from mxarray.core.blocks import matrix_maxima, zero_past_groups
 from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, part_types, parts_of
@@ -30,6 +30,18 @@ def _part_names(encoding: Encoding) -> list[str]:
     ]
 
 
+def _assembled(
+    context: Context,
+    x: torch.Tensor,
+    groups: Groups | None,
+    encoding: Encoding,
+    tensors: Iterator[torch.Tensor],
+) -> QuantizedTensor:
+    parts, format = {name: next(tensors) for name in _part_names(encoding)}, encoding.format
+    layout = context.backend.scale_layout(format)
+    return assemble(**parts, format=format, axis=encoding.axis, source=x, groups=groups, scale_layout=layout)
+
+
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
     """Each backend does its share of the requests in one call, so one without a kernel slows no other."""
     shares: dict[Context, list[int]] = {}
@@ -45,16 +57,20 @@ def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
             _QUANTIZE.bind(context, x, groups, tuple([requests[n] for n in numbers]), vectors=x.ndim == 1)
         )
         for number in numbers:
-            format, axis, *_ = encoding = requests[number].encoding
-            parts = {name: next(tensors) for name in _part_names(encoding)}
-            layout = context.backend.scale_layout(format)
-            results[number] = assemble(
-                **parts, format=format, axis=axis, source=x, groups=groups, scale_layout=layout
-            )
+            results[number] = _assembled(context, x, groups, requests[number].encoding, tensors)
     return [
         results[n] if first == n else evolve(results[first], axis=requests[n].axis)
         for n, first in enumerate(originals)
     ]
+
+
+def quantize_with_amax(
+    x: torch.Tensor, groups: Groups | None, request: Request
+) -> tuple[QuantizedTensor, torch.Tensor]:
+    """Also the largest magnitude of each trailing matrix or group. `request` neither smooths nor rotates."""
+    context = _QUANTIZE.context(x, groups, encodings=(request.encoding,))
+    *tensors, amax = _QUANTIZE.bind(context, x, groups, (request,), vectors=x.ndim == 1, with_amax=True)
+    return _assembled(context, x, groups, request.encoding, iter(tensors)), amax
 
 
 def shortcut(x: torch.Tensor, encoding: Encoding) -> Callable[[torch.Tensor], QuantizedTensor] | None:
@@ -77,21 +93,35 @@ def _along_leading_axis(
 
 
 def _run(
-    context: Context, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], vectors: bool
+    context: Context,
+    x: torch.Tensor,
+    groups: Groups | None,
+    requests: Sequence[Request],
+    vectors: bool,
+    with_amax: bool = False,
 ) -> Tensors:
     if vectors:  # each becomes a matrix of one row, since a scale may cover a whole matrix
         rows = [_with_given(request, lambda part: part[None]) for request in requests]
-        parts = _run(context, x.unsqueeze(-2), None, rows, False)
+        parts = _run(context, x.unsqueeze(-2), None, rows, False, with_amax)
         return [part.squeeze(x.ndim - 1) if part.ndim > x.ndim else part for part in parts]
     context.check_groups(groups, x.shape[-2])
+    if with_amax and requests[0].axis >= -2:
+        q, amax = context.backend.quantize_with_amax(x, groups, requests[0])
+        return [*parts_of(q).values(), amax]
     trailing = [request for request in requests if request.axis >= -2]
     fused = iter(context.backend.quantize(x, groups, trailing) if trailing else ())
     results = [next(fused) if r.axis >= -2 else _along_leading_axis(context, x, groups, r) for r in requests]
-    return [part for q in results for part in parts_of(q).values()]
+    parts = [part for q in results for part in parts_of(q).values()]
+    return [*parts, matrix_maxima(x, groups)] if with_amax else parts
 
 
 def _shapes(
-    context: Context, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], vectors: bool
+    context: Context,
+    x: torch.Tensor,
+    groups: Groups | None,
+    requests: Sequence[Request],
+    vectors: bool,
+    with_amax: bool = False,
 ) -> Tensors:
     results = []
     for request in requests:
@@ -101,6 +131,10 @@ def _shapes(
         results += [
             x.new_empty(types[name].shape, dtype=types[name].dtype) for name in _part_names(request.encoding)
         ]
+    if with_amax:
+        results.append(
+            x.new_empty(Geometry(x.shape, WHOLE, -1, groups, vectors).global_shape, dtype=torch.float32)
+        )
     return results
 
 

@@ -3,12 +3,17 @@
 No scatter reduces here, since an Ascend would run that on the host.
 """
 
+import math
+from collections.abc import Callable
+
 import torch
 
 from mxarray.core import packing, row_indices
-from mxarray.core.geometry import Extent, Geometry
+from mxarray.core.geometry import WHOLE, Extent, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.row_indices import Slots, scale_index
+
+_Reduce = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
@@ -54,42 +59,67 @@ def without_gaps(part: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return row_indices.regroup(part, groups, geometry.shape[-2], Slots(span), Slots(span))
 
 
-def _of_runs(sizes: torch.Tensor, axis: int, span: int) -> torch.Tensor:
-    span = min(span, sizes.shape[axis])
-    if short := packing.shortfall(sizes.shape[axis], span):
-        sizes = packing.extended(sizes, axis, short)
-    return torch.unflatten(sizes, axis, (-1, span)).amax(axis)
+def _of_runs(values: torch.Tensor, axis: int, span: int, reduce: _Reduce) -> torch.Tensor:
+    span = min(span, values.shape[axis])
+    if short := packing.shortfall(values.shape[axis], span):
+        values = packing.extended(values, axis, short)
+    return reduce(torch.unflatten(values, axis, (-1, span)), axis)
 
 
-def _of_runs_in_groups(sizes: torch.Tensor, groups: Groups, span: int) -> torch.Tensor:
-    return _of_runs(row_indices.spread(sizes, groups, span)[..., :-span, :], -2, span)
+def _of_runs_in_groups(values: torch.Tensor, groups: Groups, span: int, reduce: _Reduce) -> torch.Tensor:
+    return _of_runs(row_indices.spread(values, groups, span)[..., :-span, :], -2, span, reduce)
 
 
-def _of_groups(sizes: torch.Tensor, groups: Groups) -> torch.Tensor:
+def _of_groups(values: torch.Tensor, groups: Groups, reduce: _Reduce) -> torch.Tensor:
     """A few runs for each group, and then each run takes in twice as many of the following, step by step."""
-    rows = sizes.shape[-2]
+    rows = values.shape[-2]
     span = -(-rows // len(groups))
-    maxima, first = _of_runs_in_groups(sizes, groups, span), row_indices.first_slots(groups, rows, span)
-    slot = torch.arange(maxima.shape[-2], device=sizes.device)
+    runs, first = (
+        _of_runs_in_groups(values, groups, span, reduce),
+        row_indices.first_slots(groups, rows, span),
+    )
+    slot = torch.arange(runs.shape[-2], device=values.device)
     last = first.index_select(0, row_indices.slot_groups(groups, rows, span) + 1) - 1
     for stage in range((rows // span).bit_length()):
-        maxima = torch.maximum(maxima, maxima.index_select(-2, torch.minimum(slot + 2**stage, last)))
-    return maxima.index_select(-2, first[:-1])
+        further = runs.index_select(-2, torch.minimum(place := slot + 2**stage, last))
+        if reduce is torch.amax:  # which may take in a run twice
+            runs = torch.maximum(runs, further)
+        else:
+            runs = runs + torch.where((place <= last)[:, None], further, 0)
+    return runs.index_select(-2, first[:-1])
+
+
+def _of_blocks(values: torch.Tensor, geometry: Geometry, reduce: _Reduce) -> torch.Tensor:
+    if values.numel() == 0:
+        return values.new_zeros(geometry.scale_shape)
+    for axis, span in sorted(geometry.spans.items(), reverse=True):
+        length, groups = values.shape[axis], geometry.groups if axis == -2 else None
+        if groups is None:
+            values = _of_runs(values, axis, span or length, reduce)
+        elif span is None or span > length:
+            values = _of_groups(values, groups, reduce)
+        else:
+            values = _of_runs_in_groups(values, groups, span, reduce)
+    return values
 
 
 def block_maxima(sizes: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """`sizes` holds no NaN, nothing below zero, and zeros past the last group."""
-    if sizes.numel() == 0:
-        return sizes.new_zeros(geometry.scale_shape)
-    for axis, span in sorted(geometry.spans.items(), reverse=True):
-        length, groups = sizes.shape[axis], geometry.groups if axis == -2 else None
-        if groups is None:
-            sizes = _of_runs(sizes, axis, span or length)
-        elif span is None or span > length:
-            sizes = _of_groups(sizes, groups)
-        else:
-            sizes = _of_runs_in_groups(sizes, groups, span)
-    return sizes
+    return _of_blocks(sizes, geometry, torch.amax)
+
+
+def block_sums(terms: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """Rows past the last group count for nothing."""
+    return _of_blocks(zero_past_groups(terms, geometry.groups), geometry, torch.sum)
+
+
+def matrix_maxima(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    """The largest magnitude of each trailing matrix or group, in float32. NaN counts as infinite."""
+    whole = Geometry(x.shape, WHOLE, -1, groups)
+    if x.numel() == 0:
+        return x.new_zeros(whole.global_shape, dtype=torch.float32)
+    rows = zero_past_groups(x.abs().nan_to_num_(math.inf, math.inf).amax(-1, keepdim=True).float(), groups)
+    return block_maxima(rows, whole).reshape(whole.global_shape)
 
 
 def outer_maxima(maxima: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -8,6 +8,7 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from mxarray.core import noise
@@ -106,6 +107,27 @@ def _codes_by_value(element: Element) -> dict[float, int]:
 
 def code_of(element: Element, value: float) -> int:
     return _codes_by_value(element)[value]
+
+
+@functools.cache
+def unclipped_range(element: Element) -> tuple[float, float]:
+    """The least and the greatest float32 that would round into the range if the last steps went on.
+
+    They lie half a step beyond its ends. As with ties to even, the tie itself clips if the last code is odd.
+    """
+    values = [value for value in _codes_by_value(element) if element.min <= value <= element.max]
+
+    def limit(end: float, *inner: float) -> float:
+        tie = np.float32(end + sum(end - value for value in inner) / 2)
+        return float(np.nextafter(tie, np.float32(end)) if code_of(element, end) % 2 else tie)
+
+    return limit(*values[:2]), limit(*values[::-1][:2])
+
+
+def clips(element: Element, values: torch.Tensor) -> torch.Tensor:
+    """Whether each scaled value lies outside the `unclipped_range`. NaN does not."""
+    low, high = unclipped_range(element)
+    return (values < low) | (values > high)
 
 
 @functools.cache

@@ -8,10 +8,10 @@ import torch
 
 from mxarray.core.blocks import blocks, without_gaps, zero_past_groups
 from mxarray.core.geometry import Geometry
-from mxarray.formats.element import Element
+from mxarray.formats.element import Element, clips
 from mxarray.formats.request import GIVEN, Encoding, Request
-from mxarray.formats.scaling import TINY, Scaling, divide
-from mxarray.formats.source import Quantized, Source
+from mxarray.formats.scaling import TINY, Scaling, divide, nonzero
+from mxarray.formats.source import Quantized, Slopes, Source
 
 if TYPE_CHECKING:
     from mxarray.formats.format import Format
@@ -134,6 +134,17 @@ class ScaleType(Scaling):
         if q.zero_point is not None:
             elements = geometry.combine(torch.sub, elements, q.zero_point)
         return geometry.combine(torch.mul, elements, self._block_scales(q.scales, q.global_scale, geometry))
+
+    def _slopes(self, x: torch.Tensor, q: Quantized, element: Element, geometry: Geometry) -> Slopes:
+        scaled = geometry.combine(
+            torch.div, x, nonzero(self._block_scales(q.scales, q.global_scale, geometry))
+        )
+        if q.zero_point is not None:
+            scaled = geometry.combine(torch.add, scaled, q.zero_point)
+        clipped, ends = clips(element, scaled), scaled.clamp(element.min, element.max)
+        if q.zero_point is not None:
+            ends = geometry.combine(torch.sub, ends, q.zero_point)
+        return Slopes(torch.where(clipped, ends, element.decode(q.codes) - scaled), clipped)
 
 
 def extremes_for(encoding: Encoding) -> tuple[str, ...]:

@@ -12,9 +12,9 @@ from mxarray.core.derived import constant
 from mxarray.core.errors import describe
 from mxarray.core.geometry import Geometry
 from mxarray.core.record import Record
-from mxarray.formats.element import Element
+from mxarray.formats.element import Element, clips
 from mxarray.formats.request import Encoding
-from mxarray.formats.source import Quantized, Source, Values
+from mxarray.formats.source import Quantized, Slopes, Source, Values
 
 if TYPE_CHECKING:
     from mxarray.formats.format import Format
@@ -277,6 +277,29 @@ class Scaling(Record):
             values = values * _by_block(q.global_scale, geometry)[..., None]
         return block_views.from_runs(values, geometry)
 
+    def _slopes(self, x: torch.Tensor, q: Quantized, element: Element, geometry: Geometry) -> Slopes:
+        """For the float32 source of `q`. A value is taken to be proportional to the first part.
+
+        Only `encode` knows what it rounds, and to which element. So a value clips if marking those that clip
+        in `round` changes its code.
+        """
+        codes, blocks = block_views.blocks(q.codes, geometry), block_views.blocks(x, geometry)
+        if q.global_scale is not None:
+            blocks = blocks / nonzero(_by_block(q.global_scale, geometry))[..., None]
+        blocks, parts = blocks.nan_to_num(0), self._unpack(q.scales, codes.shape[-1])
+        (name, scale), own = next(iter(parts.items())), element
+
+        def marked(values: torch.Tensor, element: Element | None = None) -> torch.Tensor:
+            return clips(element or own, values.float()).to(torch.uint8)
+
+        def blank(values: torch.Tensor, element: Element | None = None) -> torch.Tensor:
+            return torch.zeros_like(values, dtype=torch.uint8)
+
+        clipped = self.encode(blocks, parts, marked) != self.encode(blocks, parts, blank)
+        steps = self.decode(codes, parts | {name: torch.ones_like(scale)}, element).float()
+        slopes = torch.where(clipped, steps, steps - blocks / nonzero(scale))
+        return Slopes(block_views.from_runs(slopes, geometry), block_views.from_runs(clipped, geometry))
+
 
 def _units(*fields: tuple[int, int]) -> torch.Tensor:
     """The lowest bit of each field of a word, and the bit above the last."""
@@ -309,6 +332,11 @@ def as_wanted_scales(name: str, wanted: torch.Tensor, shape: tuple[int, ...]) ->
             f"quantize: {name} must return one scale for each block, {tuple(shape)}, got {describe(wanted)}."
         )
     return wanted.detach().float().reshape(shape).nan_to_num(0).clamp(min=0).abs()
+
+
+def nonzero(scales: torch.Tensor) -> torch.Tensor:
+    """Divisors under which zero stays zero, and other values clip where the scale is zero."""
+    return scales.masked_fill(scales == 0, TINY)
 
 
 def divide(a: torch.Tensor, b: float) -> torch.Tensor:

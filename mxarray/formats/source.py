@@ -36,6 +36,14 @@ class Quantized(NamedTuple):
     global_scale: torch.Tensor | None = None
 
 
+class Slopes(NamedTuple):
+    """For each value, how its decoded value depends on its scale. Rows past the last group are arbitrary."""
+
+    slopes: torch.Tensor
+    """LSQ's derivative by the product of the block's scale and its global scale."""
+    clipped: torch.Tensor
+
+
 class Values:
     """A tensor in float32, with zeros past the last group. Requests for the same one share it."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxarray.core.blocks import matrix_maxima
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import Layout
 from mxarray.core.tensor import Operand, QuantizedTensor
@@ -94,6 +95,18 @@ class Backend(ABC):
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]: ...
+
+    def quantize_with_amax(
+        self, x: torch.Tensor, groups: Groups | None, request: Request
+    ) -> tuple[QuantizedTensor, torch.Tensor]:
+        """Also the `matrix_maxima` of `x`, which may be NaN in place of infinite."""
+        return self.quantize(x, groups, [request])[0], matrix_maxima(x, groups)
+
+    def quantize_gradients(
+        self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
+    ) -> list[torch.Tensor]:
+        """See `primitives/quantize_gradients.py`. A backend that refuses it need not have this."""
+        raise NotImplementedError
 
     def shortcut(
         self, like: torch.Tensor, encoding: Encoding

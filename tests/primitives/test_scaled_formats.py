@@ -233,7 +233,7 @@ X = torch.ones(4, 8)
         (lambda: mx.quantize(X, TENSOR, scale=1.0, target_max=7), "no use for"),
         (lambda: mx.quantize(X, TENSOR, zero_point=1), "needs a scale"),
         (lambda: mx.quantize(X, TENSOR, scale=1.0, zero_point=128), "from -128 to 127"),
-        (lambda: mx.quantize(X, TENSOR, scale=1.0, zero_point=0.5), "must hold integers"),
+        (lambda: mx.quantize(X, TENSOR, scale=1.0, zero_point=True), "must hold integers"),
         (lambda: mx.quantize(X, TENSOR, smooth=torch.ones(4)), r"shape \(8,\)"),
         (lambda: mx.quantize(X, TENSOR)[0], "blocked"),
         (lambda: mx.to_scale_layout(mx.quantize(X, TENSOR), "paired"), "single bytes"),

@@ -1,4 +1,7 @@
-"""Quantizing and decoding. Their gradients are straight-through, in full precision."""
+"""Quantizing and decoding. Their gradients are straight-through, in full precision.
+
+Given scales and clipping have a rule of their own, in `scale_gradients.py`.
+"""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 
 from mxarray.core.blocks import zero_past_groups
-from mxarray.core.errors import check_dtype, check_float_tensor, describe, negative_axis
+from mxarray.core.errors import check_choice, check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
@@ -25,6 +28,7 @@ from mxarray.primitives.backends import selection
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
+from mxarray.transforms.rules import scale_gradients
 from mxarray.transforms.tracing import traceable
 
 _SMALL, _MOST_SHORTCUTS = 1 << 16, 512
@@ -109,9 +113,10 @@ def quantize(
     scale_max: float | None = None,
     prescale: float = 1.0,
     scale: torch.Tensor | float | None = None,
-    zero_point: torch.Tensor | int | None = None,
+    zero_point: torch.Tensor | float | None = None,
     global_scale: torch.Tensor | float | None = None,
     smooth: torch.Tensor | None = None,
+    gradient: str = "straight",
 ) -> QuantizedTensor:
     """Quantize `x` in blocks along `axis`, to a format or with a `Quantizer`, which explains their options.
 
@@ -120,6 +125,8 @@ def quantize(
       scales.
     - `global_scale` is used in place of a measured one. With it, `scale` is relative to it, as the stored
       scales are. Without it, `scale` is what a code is multiplied by in all, and nothing is measured.
+    - These three get the gradients of LSQ. A floating-point `zero_point` is rounded.
+    - `gradient="clipped"` gives `x` no gradient where it lies more than half a step beyond the range.
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
@@ -128,32 +135,24 @@ def quantize(
     if (
         is_usual
         and global_scale is None
+        and gradient == "straight"
         and type(format) is Format
         and (run := shortcut(x, axis, format, scale_rule, rounding))
     ):
         return run(x)
     check_float_tensor("quantize", "x", x)
+    check_choice("quantize", "gradient", gradient, ("straight", "clipped"))
     if scale is None and zero_point is not None:
         raise ValueError("quantize: zero_point needs a scale. To measure both, use symmetric=False.")
     if scale is not None and (scale_rule, target_max, symmetric) != (None, None, None):
         raise ValueError("quantize: a given scale leaves no use for scale_rule, target_max or symmetric.")
     if isinstance(format, Quantizer):
-        if (scale_rule, rounding, target_max, symmetric, scale_max, prescale) != (
-            None,
-            "nearest",
-            None,
-            None,
-            None,
-            1,
-        ):
+        options = scale_rule, rounding, target_max, symmetric, scale_max, prescale
+        if options != (None, "nearest", None, None, None, 1):
             raise ValueError(
                 "quantize: a Quantizer has its own options, so give none beside it. Use its .replace()."
             )
-        quantizer = (
-            format
-            if scale is None
-            else format.replace(scale_rule=None, target_max=None, symmetric=zero_point is None)
-        )
+        quantizer = format if scale is None else _for_given_scale(format, zero_point is None)
     else:
         symmetric = zero_point is None if symmetric is None else symmetric
         quantizer = Quantizer(
@@ -165,20 +164,82 @@ def quantize(
             scale_max=scale_max,
             prescale=prescale,
         )
-    request, groups = as_request((quantizer, axis, key), x.ndim), groups_of_rows("quantize", x, groups)
+    request, groups, parts = _with_parts(x, quantizer, axis, groups, key, scale, zero_point, global_scale)
     source, smooth = x, None if smooth is None else given.smoothing(x, groups, smooth)
-    fusible = quantizer.format.scaling._is_plain_factor and not callable(quantizer.scale_rule)
-    if smooth is not None and (is_wanted(x) or is_wanted(smooth) or not fusible):
-        source, smooth = smoothed(x, groups, smooth), None
-    has_global_scale = request.encoding.has_global_scale or global_scale is not None
-    check_axis("quantize", quantizer.format, request.axis, has_global_scale)
-    geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
-    parts = given.static(x, quantizer.format, geometry, scale, zero_point, global_scale)
-    request = for_backend(source, groups, quantizer, request.replace(smooth=smooth, **parts))
+    if smooth is not None:
+        fusible = quantizer.format.scaling._is_plain_factor and not callable(quantizer.scale_rule)
+        if is_wanted(x) or is_wanted(smooth) or parts or not fusible:
+            source = smoothed(x, groups, smooth)
+        else:
+            request = request.replace(smooth=smooth)
+    request = for_backend(source, groups, quantizer, request)
+    if parts or (gradient == "clipped" and is_wanted(source)):
+        q, _ = scale_gradients.quantize(source, parts, groups, request, clips=gradient == "clipped")
+    else:
+        (q,) = run_requests(source, groups, [request])
+    return q if source is x else evolve(q, dtype=x.dtype)
+
+
+@traceable
+def quantize_with_amax(
+    x: torch.Tensor,
+    quantizer: Format | Quantizer,
+    axis: int,
+    *,
+    groups: Groups | None = None,
+    key: torch.Tensor | None = None,
+    scale: torch.Tensor | float | None = None,
+    global_scale: torch.Tensor | float | None = None,
+) -> tuple[QuantizedTensor, torch.Tensor]:
+    """What `quantize` gives, and the largest magnitude of each trailing matrix or group of `x`.
+
+    That is float32 and has no gradient. It is 0 for an empty group, and not finite if a value is not.
+    """
+    check_float_tensor("quantize", "x", x)
+    quantizer = quantizer if isinstance(quantizer, Quantizer) else Quantizer(quantizer)
+    quantizer = quantizer if scale is None else _for_given_scale(quantizer, True)
+    request, groups, parts = _with_parts(x, quantizer, axis, groups, key, scale, None, global_scale)
+    request = for_backend(x, groups, quantizer, request)
+    if not (parts or is_wanted(x)):
+        return quantize_primitive.quantize_with_amax(x, groups, request)
+    q, (amax,) = scale_gradients.quantize(x, parts, groups, request, with_amax=True)
+    return q, amax.detach()
+
+
+def _for_given_scale(quantizer: Quantizer, symmetric: bool) -> Quantizer:
+    """Without the options that measure."""
+    measuring = quantizer.scale_rule, quantizer.target_max, quantizer.symmetric
+    if measuring == (quantizer.format.scale_rules[0], None, symmetric):
+        return quantizer
+    return quantizer.replace(scale_rule=None, target_max=None, symmetric=symmetric)
+
+
+def _with_parts(
+    x: torch.Tensor,
+    quantizer: Quantizer,
+    axis: int,
+    groups: Groups | None,
+    key: torch.Tensor | None,
+    scale: torch.Tensor | float | None,
+    zero_point: torch.Tensor | float | None,
+    global_scale: torch.Tensor | float | None,
+) -> tuple[Request, Groups | None, dict[str, torch.Tensor]]:
+    """The checked request and groups, and those of the given parts that want a gradient."""
+    format, request = quantizer.format, as_request((quantizer, axis, key), x.ndim)
+    groups = groups_of_rows("quantize", x, groups)
+    check_axis(
+        "quantize", format, request.axis, request.encoding.has_global_scale or global_scale is not None
+    )
+    geometry = Geometry(x.shape, format, request.axis, groups, x.ndim == 1)
+    parts = given.static(x, format, geometry, scale, zero_point, global_scale)
+    tracked = {name: part for name, part in parts.items() if is_wanted(part)}
+    constants: dict[str, Any] = parts | {name: part.detach() for name, part in tracked.items()}
+    if zero_point is not None:
+        constants["zero_point"] = given.rounded_zero_point(constants["zero_point"], format.element)
+    request = Request(quantizer, request.axis, key, **constants)
     if request.global_scale is not None:
         check_options("quantize", request.encoding)
-    (q,) = run_requests(source, groups, [request])
-    return q if source is x else evolve(q, dtype=x.dtype)
+    return request, groups, tracked
 
 
 def _quantize_fwd(

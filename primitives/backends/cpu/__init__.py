@@ -48,6 +48,11 @@ class Cpu(Backend):
     ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
         return shortcut.plan(like, encoding) if routes.quantizer(encoding) is quantize.quantize else None
 
+    def quantize_gradients(
+        self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
+    ) -> list[torch.Tensor]:
+        return reference.BACKEND.quantize_gradients(x, q, cotangent, wanted)
+
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
     ) -> torch.Tensor:

@@ -11,7 +11,7 @@ from mxarray.primitives.backends.cpu.kernels import quantize as fused
 from mxarray.primitives.backends.cpu.kernels.tiles import PIECE
 
 _REPERTOIRE = Repertoire(
-    ("quantize", "dequantize", "rotate", *PRODUCTS),
+    ("quantize", "quantize_gradients", "dequantize", "rotate", *PRODUCTS),
     codes.takes,
     scales.takes,
     takes_given_outer=True,

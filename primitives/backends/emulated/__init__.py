@@ -13,7 +13,7 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Format
 from mxarray.formats.request import Request
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.emulated import gemm, products, quantize, rotation
+from mxarray.primitives.backends.emulated import gemm, gradients, products, quantize, rotation
 from mxarray.primitives.layouts import plain
 
 
@@ -28,6 +28,11 @@ class Emulated(Backend):
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]:
         return quantize.quantize(x, groups, requests)
+
+    def quantize_gradients(
+        self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
+    ) -> list[torch.Tensor]:
+        return gradients.gradients(x, q, cotangent, wanted)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

@@ -49,7 +49,7 @@ def quantize(
     return results
 
 
-def _unpacked(q: QuantizedTensor) -> torch.Tensor:
+def unpacked(q: QuantizedTensor) -> torch.Tensor:
     return packing.unpack(q.data, q.format.element.storage_bits, q.shape[-1])
 
 
@@ -70,7 +70,7 @@ def saturated(q: Quantized, format: Format, geometry: Geometry, dtype: torch.dty
 
 def multiplied_out(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     """The definition of decoding, for plain layouts. Rows past the last group are arbitrary."""
-    parts = Quantized(_unpacked(q), q.scales, q.zero_point, q.global_scale)
+    parts = Quantized(unpacked(q), q.scales, q.zero_point, q.global_scale)
     return saturated(parts, q.format, geometry(q), dtype).to(dtype)
 
 
@@ -95,5 +95,5 @@ def decode(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     ):
         return multiplied_out(q, dtype)
     add = functools.partial(torch.add, alpha=1 << q.format.element.storage_bits)
-    index = geometry(q).combine(add, _unpacked(q), q.scales.int())
+    index = geometry(q).combine(add, unpacked(q), q.scales.int())
     return look_up(constant(_every_value, q.device, q.format, dtype), index)
