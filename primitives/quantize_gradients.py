@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from mxarray.core.blocks import zero_past_groups
-from mxarray.core.geometry import Geometry
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.formats.source import Slopes
 from mxarray.primitives.axes import as_matrices, swap_with_rows
@@ -49,12 +48,6 @@ def differentiable_gradients(
     }
 
 
-def result_shape(name: str, cover: Geometry) -> tuple[int, ...]:
-    if name == "global_scale":
-        return cover.global_shape
-    return cover.scale_shape if name in ("scale", "zero_point") else tuple(cover.shape)
-
-
 def _run(
     context: Context,
     x: torch.Tensor,
@@ -84,7 +77,9 @@ def _shapes(
 ) -> Tensors:
     cover = geometry(q)._replace(vectors=vectors)
     return [
-        x.new_empty(result_shape(name, cover), dtype=cotangent.dtype if name == "x" else torch.float32)
+        x.new_empty(
+            definition.result_shape(name, cover), dtype=cotangent.dtype if name == "x" else torch.float32
+        )
         for name in wanted
     ]
 

@@ -55,6 +55,11 @@ class Encoding(NamedTuple):
         return self.format.outer is not None or self.is_outer_given
 
     @property
+    def measures_nothing(self) -> bool:
+        """Whether the scales depend on the values only where those are not finite."""
+        return self.scale_rule == GIVEN and self.has_outer == self.is_outer_given
+
+    @property
     def has_global_scale(self) -> bool:
         return self.has_outer or self.prescale != 1
 

@@ -43,6 +43,15 @@ class Cpu(Backend):
         results = {route: route(x, groups, share) for route, share in shares.items()}
         return [results[route].pop(0) for route in taken]
 
+    def quantize_with_amax(
+        self, x: torch.Tensor, groups: Groups | None, request: Request
+    ) -> tuple[QuantizedTensor, torch.Tensor]:
+        if x.numel() == 0:
+            return super().quantize_with_amax(x, groups, request)
+        if (route := routes.quantizer(request.encoding)) is quantize.quantize:
+            return quantize.quantize_with_amax(x, groups, request)
+        return route(x, groups, [request])[0], quantize.amax(x, groups)
+
     def shortcut(
         self, like: torch.Tensor, encoding: Encoding
     ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
@@ -51,7 +60,7 @@ class Cpu(Backend):
     def quantize_gradients(
         self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
     ) -> list[torch.Tensor]:
-        return reference.BACKEND.quantize_gradients(x, q, cotangent, wanted)
+        return routes.quantize_gradients(x, q, cotangent, wanted)
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

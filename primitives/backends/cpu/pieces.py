@@ -5,7 +5,7 @@ A piece is a window of some matrices. It lies within one group, and holds whole 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from mxarray.formats.source import Quantized, Source, Values
 from mxarray.primitives import layouts
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends.cpu import elements, memory, rotate
+from mxarray.primitives.backends.emulated import gradients as formulas
 from mxarray.primitives.backends.emulated import quantize as definition
 
 ELEMENTS = 1 << 18
@@ -228,23 +229,53 @@ def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ]
 
 
-def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    q, out = layouts.plain(q), memory.empty(q.shape, dtype)
-    if out.numel() == 0:
-        return out
+def _covers(whole: Geometry, names: Iterable[str]) -> dict[str, Geometry]:
+    return {name: whole.outer if name == "global_scale" else whole for name in names}
+
+
+def _unpacked(q: QuantizedTensor) -> Iterator[tuple[_Piece, Quantized, Geometry]]:
+    """Each piece of a plain value that has rows in a group, with its own parts and geometry."""
+    if q.data.numel() == 0:
+        return
     whole, element, data = geometry(q), q.format.element, _stack(q.data)
-    covers = {
-        name: whole.outer if name == "global_scale" else whole for name in parts_of(q) if name != "data"
-    }
+    covers = _covers(whole, parts_of(q).keys() - {"data"})
     stacks = {name: _stack(getattr(q, name).reshape(cover.scale_shape)) for name, cover in covers.items()}
     for piece in itertools.chain.from_iterable(_cut(whole)):
         if piece.rows:
             codes = elements.unpack(piece.of_data(data, element.storage_bits), element, len(piece.columns))
             parts = {name: piece.of_scales(stacks[name], cover) for name, cover in covers.items()}
-            window = Geometry(piece.shape, q.format, q.axis, None)
-            piece.of(_stack(out)).copy_(
-                definition.saturated(Quantized(codes, **parts), q.format, window, dtype)
-            )
+            yield piece, Quantized(codes, **parts), Geometry(piece.shape, q.format, q.axis, None)
+
+
+def _rows_of_groups(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    """A buffer in the shape of `q`, with zeros past the last group."""
+    out = memory.empty(q.shape, dtype)
     if q.groups is not None:
         out[..., int(q.groups.ends[-1]) :, :] = 0
     return out
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    out = _rows_of_groups(q, dtype)
+    for piece, parts, window in _unpacked(layouts.plain(q)):
+        piece.of(_stack(out)).copy_(definition.saturated(parts, q.format, window, dtype))
+    return out
+
+
+def gradients(
+    x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
+) -> list[torch.Tensor]:
+    whole, values, weights = geometry(q), _stack(x), _stack(cotangent)
+    covers = _covers(whole, [name for name in wanted if name in formulas.PARTS])
+    results = {name: x.new_zeros(cover.scale_shape, dtype=torch.float32) for name, cover in covers.items()}
+    for name in set(wanted) - covers.keys():
+        results[name] = _rows_of_groups(q, cotangent.dtype if name == "x" else torch.float32)
+    for piece, parts, window in _unpacked(layouts.plain(q)):
+        found = formulas.of_parts(piece.of(values), parts, q.format, window, piece.of(weights), wanted)
+        for name, part in zip(wanted, found, strict=True):
+            if name in covers:
+                target = piece.of_scales(_stack(results[name]), covers[name])
+                target += part.reshape(target.shape)
+            else:
+                piece.of(_stack(results[name])).copy_(part)
+    return [results[name].reshape(formulas.result_shape(name, whole)) for name in wanted]

@@ -3,6 +3,9 @@
 The first rotates and finds maxima. The second encodes. For blocks along one axis a fused kernel finds the
 block scales as it encodes, so only a global scale needs a first pass. Other scales are few, and the format
 computes them in between.
+
+Given scales need no first pass. They become NaN over a value that is not finite, which is rare. So the second
+pass looks for such values in each tile that it has encoded, and if there are any the work is done again.
 """
 
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ import torch
 
 from mxarray.core import noise, packing
 from mxarray.core.blocks import without_gaps
-from mxarray.core.geometry import Geometry
+from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble
 from mxarray.core.torch_internals import materialized
@@ -25,7 +28,15 @@ from mxarray.primitives.backends.cpu import memory, passes, rotate
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import encode
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
-from mxarray.primitives.backends.cpu.maxima import Maxima
+from mxarray.primitives.backends.cpu.reductions import Maxima
+
+
+def _whole(x: torch.Tensor, groups: Groups | None) -> Maxima:
+    return Maxima(x, Geometry(x.shape, WHOLE, -1, groups), "size")
+
+
+def _by_matrix(whole: Maxima, groups: Groups | None) -> torch.Tensor:
+    return whole.result().squeeze((-2, -1) if groups is None else -1)
 
 
 class _Plan:
@@ -34,7 +45,13 @@ class _Plan:
     _zero_point: torch.Tensor | None = None
 
     def __init__(
-        self, x: torch.Tensor, groups: Groups | None, ends: list[int] | None, request: Request
+        self,
+        x: torch.Tensor,
+        groups: Groups | None,
+        ends: list[int] | None,
+        request: Request,
+        with_amax: bool = False,
+        assumes_finite: bool = True,
     ) -> None:
         encoding, self._source, self._ends = request.encoding, x, ends
         self._encoding, self._request = encoding, request
@@ -47,7 +64,11 @@ class _Plan:
         if (signs := request.signs(x.device)) is not None:
             self._x, step = rotate.planned(self._x, signs, encoding.axis, False)
             self._rotation = [step]
-        if not fused.takes(encoding):
+        self._assumes_finite = assumes_finite and encoding.measures_nothing and not fused.takes(encoding)
+        self._amax = [_whole(self._x, groups)] if with_amax or self._assumes_finite else []
+        if self._assumes_finite:
+            self._maxima = {}
+        elif not fused.takes(encoding):
             self._maxima = {part: Maxima(self._x, geometry, part) for part in extremes_for(encoding)}
         elif encoding.format.outer is None or encoding.is_outer_given:
             self._maxima = {}
@@ -72,8 +93,10 @@ class _Plan:
 
     def second_steps(self) -> list[passes.Step]:
         extremes = {part: maxima.result() for part, maxima in self._maxima.items()}
+        if self._assumes_finite:
+            extremes = {"size": self._x.new_zeros(self._geometry.scale_shape, dtype=torch.float32)}
         step = self._fused_step(extremes) if fused.takes(self._encoding) else self._encoding_step(extremes)
-        return [step] if self._maxima else [*self._rotation, step]
+        return [*([] if self._maxima else self._rotation), step, *(amax.step for amax in self._amax)]
 
     def _global_scales(self, extremes: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """As grids: the one that encodes, and the one that is stored."""
@@ -98,11 +121,13 @@ class _Plan:
             self._outer, self._grid = self._global_scales(extremes), passes.Grid(geometry.outer)
             self._global_scale = without_gaps(self._outer[1], geometry.outer).reshape(geometry.global_shape)
             outer = [*self._grid.arguments, *map(memory.address, self._outer)]
+        self._given = None if self._request.scale is None else materialized(self._request.scale)
         output = (
             self._data.data_ptr(),
             self._data.shape[-1],
             self._scales.data_ptr(),
             *self._scales.shape[-2:],
+            memory.address(self._given),
         )
         return self._step(compiler.kernel(fused.source, encoding, self._x.dtype), True, *outer, *output)
 
@@ -127,8 +152,14 @@ class _Plan:
         )
         return self._step(kernel, False, *self._grid.arguments, self._factors.data_ptr(), *output)
 
+    def amax(self) -> torch.Tensor:
+        return _by_matrix(self._amax[0], self._geometry.groups)
+
     def result(self) -> QuantizedTensor:
         format, axis, groups = self._encoding.format, self._geometry.axis, self._geometry.groups
+        if self._assumes_finite and not self._amax[0].are_finite():
+            again = _Plan(self._source, groups, self._ends, self._request, assumes_finite=False)
+            return _run(self._source, self._ends, [again])[0]
         return assemble(
             self._data,
             self._scales,
@@ -142,11 +173,29 @@ class _Plan:
         )
 
 
+def _run(x: torch.Tensor, ends: list[int] | None, plans: Sequence[_Plan]) -> list[QuantizedTensor]:
+    passes.run(x, ends, [step for plan in plans for step in plan.first_steps()])
+    passes.run(x, ends, [step for plan in plans for step in plan.second_steps()])
+    return [plan.result() for plan in plans]
+
+
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
     if x.numel() == 0:
         return reference.BACKEND.quantize(x, groups, requests)
     x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    plans = [_Plan(x, groups, ends, request) for request in requests]
-    passes.run(x, ends, [step for plan in plans for step in plan.first_steps()])
-    passes.run(x, ends, [step for plan in plans for step in plan.second_steps()])
-    return [plan.result() for plan in plans]
+    return _run(x, ends, [_Plan(x, groups, ends, request) for request in requests])
+
+
+def quantize_with_amax(
+    x: torch.Tensor, groups: Groups | None, request: Request
+) -> tuple[QuantizedTensor, torch.Tensor]:
+    """amax comes from each tile as it is encoded."""
+    x, ends = materialized(x), None if groups is None else groups.ends.tolist()
+    plan = _Plan(x, groups, ends, request, with_amax=True)
+    return _run(x, ends, [plan])[0], plan.amax()
+
+
+def amax(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    whole = _whole(materialized(x), groups)
+    passes.run(x, None if groups is None else groups.ends.tolist(), [whole.step])
+    return _by_matrix(whole, groups)

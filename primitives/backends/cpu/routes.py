@@ -9,7 +9,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.formats import Format, e4m3, hif4
 from mxarray.formats.request import Encoding, Request
-from mxarray.primitives.backends.cpu import decode, hierarchies, pieces, quantize, refusals, search
+from mxarray.primitives.backends.cpu import decode, gradients, hierarchies, pieces, quantize, refusals, search
 
 Quantize = Callable[[torch.Tensor, Groups | None, Sequence[Request]], list[QuantizedTensor]]
 
@@ -70,6 +70,15 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     if is_general("dequantize", q):
         return decode.dequantize(q, dtype)
     return hierarchies.dequantize(q, dtype) if hierarchies.decodes(q) else pieces.dequantize(q, dtype)
+
+
+def quantize_gradients(
+    x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
+) -> list[torch.Tensor]:
+    is_fused = (
+        is_general("quantize_gradients", q) and cotangent.dtype == x.dtype and gradients.takes(q, wanted)
+    )
+    return (gradients.gradients if is_fused else pieces.gradients)(x, q, cotangent, wanted)
 
 
 def for_product(primitive: str, q: Operand) -> Operand:

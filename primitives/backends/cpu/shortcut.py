@@ -14,6 +14,7 @@ from mxarray.primitives.backends.cpu import passes
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.kernels import choose, encode, measure
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
+from mxarray.primitives.backends.cpu.kernels.tiles import Partials
 from mxarray.primitives.backends.cpu.memory import address
 
 # Stand-ins for the addresses that change with each call. No other argument is negative.
@@ -30,7 +31,7 @@ def _jobs(
         return launch.job([(kernel, arguments)], tasks, 1)
 
     if fused.takes(encoding) and not encoding.has_outer:
-        output = fused.Arguments(0, 0, _DATA, row_bytes, _SCALES, rows, columns)
+        output = fused.Arguments(0, 0, _DATA, row_bytes, _SCALES, rows, columns, 0)
         kernel = compiler.kernel(fused.source, encoding, like.dtype)
         return [job(tiles.count, kernel, *start, *_NO_SEEDS, *_NO_GRID, *output)]
     measuring = compiler.kernel(measure.source, spans, "size", like.dtype)
@@ -38,7 +39,7 @@ def _jobs(
     encoder = compiler.kernel(encode.source, encoding, spans, like.dtype)
     grid, codes = passes.Grid(geometry).arguments, encode.Arguments(_DATA, row_bytes, 0)
     return [
-        job(tiles.count, measuring, *start, *measure.Arguments(_FACTORS, rows, columns)),
+        job(tiles.count, measuring, *start, *Partials(_FACTORS, rows, columns)),
         job(math.prod(like.shape[:-2]), compiler.kernel(choose.source, encoding), *choice),
         job(tiles.count, encoder, *start, *_NO_SEEDS, *grid, _FACTORS, *codes),
     ]

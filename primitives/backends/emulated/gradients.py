@@ -12,6 +12,8 @@ from mxarray.formats.source import Quantized, Slopes
 from mxarray.primitives.backends.emulated.quantize import unpacked
 from mxarray.primitives.layouts import plain
 
+PARTS = ("scale", "global_scale", "zero_point")
+
 
 class Factors(NamedTuple):
     """The stored scales and global scales, in float32."""
@@ -22,6 +24,12 @@ class Factors(NamedTuple):
 
 def factors(format: Format, scales: torch.Tensor, global_scale: torch.Tensor | None) -> Factors:
     return Factors(format.scaling._scale_type.load(format.scaling._primary(scales)), global_scale)
+
+
+def result_shape(name: str, cover: Geometry) -> tuple[int, ...]:
+    if name not in PARTS:
+        return tuple(cover.shape)
+    return cover.global_shape if name == "global_scale" else cover.scale_shape
 
 
 def from_slopes(

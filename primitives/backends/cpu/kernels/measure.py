@@ -1,25 +1,16 @@
 """The kernel that finds maxima. Where a scale covers several tasks, each gives its own, for torch to join."""
 
-from typing import Any, NamedTuple
-
 import torch
 
 from mxarray.primitives.backends.cpu.jit.vector import Value
 from mxarray.primitives.backends.cpu.kernels import floats
-from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, Spans, Tile
-
-
-class Arguments(NamedTuple):
-    out: Any
-    """float32, with a row for each row or band, and a column for each scale or strip."""
-    out_rows: Any
-    out_columns: Any
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, Partials, Spans, Tile
 
 
 class _Measure(Tile):
     def __init__(self, spans: Spans, part: str, dtype: torch.dtype) -> None:
         super().__init__(dtype, LANES)
-        self.a, self.span, self.part = self.k.arguments(Arguments), spans.columns, part
+        self.a, self.span, self.part = self.k.arguments(Partials), spans.columns, part
         self.rows_at_once = 1 if spans.rows == 1 or spans.columns is None else 4
         if spans.rows == 1:
             with self.k.loop(self.top, self.bottom) as row:
@@ -40,7 +31,7 @@ class _Measure(Tile):
         return largest.max(bits)
 
     def fill(self, out_row: Value, top: Value, bottom: Value) -> None:
-        out = self.a.out + (self.matrix * self.a.out_rows + out_row) * self.a.out_columns * 4
+        out = self.a.address + (self.matrix * self.a.rows + out_row) * self.a.columns * 4
         if self.span is None:
             self.whole_strip(out + self.strip * 4, top, bottom)
             return

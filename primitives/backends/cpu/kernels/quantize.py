@@ -26,10 +26,12 @@ class Arguments(NamedTuple):
     scales: Any
     scale_rows: Any
     scale_columns: Any
+    given_scales: Any
 
 
 def takes(encoding: Encoding) -> bool:
-    format, by_maximum = encoding.format, encoding.scale_rule != GIVEN and not encoding.compares_errors
+    format = encoding.format
+    by_maximum = encoding.measures_nothing or (encoding.scale_rule != GIVEN and not encoding.compares_errors)
     keeps_zero = not format.is_mx or encoding.target >= 0.5  # or a block of zeros has a scale byte above 0
     return by_maximum and keeps_zero and encoding.symmetric and format.run > 0
 
@@ -68,13 +70,20 @@ class _Quantize(Tile):
         """Turn the first `total` maxima into scales."""
         k, a, size = self.k, self.a, self.dtype.itemsize
         width, outer_start = self.encoding.format.scale_dtype.itemsize, self.outer.start(self.matrix, row)
-        target = a.scales + ((self.matrix * a.scale_rows + scale_row) * a.scale_columns + first) * width
+        position = (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
+        target = a.scales + position * width
 
         def body(i: Value, count: Value | None) -> None:
             largest = k.load(self.maxima + i * size, self.bits, LANES)
             bases = a[:2] if self.encoding.has_outer else ()
             outer = [self.outer.gather(base, outer_start, first + i, count) for base in bases]
-            choice = scales.choose(k, floats.widen(largest, self.dtype), outer, self.encoding)
+            given = None
+            if self.encoding.scale_rule == GIVEN:  # a scale row that no group uses gets zero
+                given = k.load(
+                    a.given_scales + (position + i) * 4, F32, LANES, None if count is None else count * 4
+                )
+                given = (self.top < self.bottom).splat(LANES).where(given, 0)
+            choice = scales.choose(k, floats.widen(largest, self.dtype), outer, self.encoding, given)
             k.store(target + i * width, choice.byte, None if count is None else count * width)
             k.store(self.inverses + i * 4, choice.multiplier)
             k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))

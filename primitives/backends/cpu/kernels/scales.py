@@ -55,13 +55,16 @@ def _power(byte: Value) -> Value:
     return (byte << 23).max(_ONE >> 1).view(F32)
 
 
-def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
-    bits = exponent = amax.view(I32)
-    top = math.frexp(encoding.target)[1] - 1
+def _exponents(amax: Value, encoding: Encoding) -> Value:
+    bits, top = amax.view(I32), math.frexp(encoding.target)[1] - 1
     if top < 0 or (top == 0 and encoding.scale_rule != "floor"):  # only then does a subnormal amax matter
-        exponent = (bits < _ONE).where(bits * 2 - _ONE, bits)
-    exponent = (exponent + carry(encoding)).shift_signed(23)
-    byte, usable = (exponent - top).max(0).min(NAN_SCALE - 1), bits < INFINITY_BITS
+        bits = (bits < _ONE).where(bits * 2 - _ONE, bits)
+    return ((bits + carry(encoding)).shift_signed(23) - top).max(0)
+
+
+def powers_of_two(amax: Value, encoding: Encoding, given: Value | None = None) -> Choice:
+    exponent = _exponents(amax, encoding) if given is None else given.abs().view(I32) >> 23
+    byte, usable = exponent.min(NAN_SCALE - 1), amax.view(I32) < INFINITY_BITS
     inverse = _power(NAN_SCALE - 1 - byte)
     return Choice(
         usable.where(byte, NAN_SCALE).to(I8),
@@ -70,10 +73,12 @@ def powers_of_two(amax: Value, encoding: Encoding) -> Choice:
     )
 
 
-def two_level(k: Kernel, amax: Value, encode: Value, decode: Value, encoding: Encoding) -> Choice:
+def two_level(
+    k: Kernel, amax: Value, encode: Value, decode: Value, encoding: Encoding, given: Value | None = None
+) -> Choice:
     scaling, never = encoding.format.scaling, k.constant(I1, 0, amax.lanes)
     assert isinstance(scaling, MinifloatScale)
-    wanted = amax * (encode * float32(1 / encoding.target))
+    wanted = amax * (encode * float32(1 / encoding.target)) if given is None else given.abs()
     wanted = (wanted > 0).where(wanted, 0).min(scaling.top)
     byte = codes.encode(k, wanted, never, never, scaling.element, "nearest", None)
     multiplier = (1 / (codes.decode(k, byte.to(I16), scaling.element) * decode)).min(LARGEST)
@@ -84,9 +89,10 @@ def two_level(k: Kernel, amax: Value, encode: Value, decode: Value, encoding: En
     return Choice(byte, usable.where(multiplier, 0), usable)
 
 
-def ratios(amax: Value, encoding: Encoding) -> Choice:
+def ratios(amax: Value, encoding: Encoding, given: Value | None = None) -> Choice:
     dtype, scale = encoding.format.scale_dtype, amax / encoding.target
-    scale = ((scale < TINY) & (amax > 0)).where(scale + 2.0**-149, scale).min(torch.finfo(dtype).max)
+    scale = ((scale < TINY) & (amax > 0)).where(scale + 2.0**-149, scale) if given is None else given
+    scale = scale.min(torch.finfo(dtype).max)
     if dtype != torch.float32:
         scale = scale.equals(0).where(0, scale.max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps))
     stored = floats.narrow(_is_finite(amax).where(scale, math.nan), dtype)
@@ -94,13 +100,18 @@ def ratios(amax: Value, encoding: Encoding) -> Choice:
     return Choice(stored, (divisor > 0).where(divisor, 1), divisor > 0)
 
 
-def choose(k: Kernel, amax: Value, outer: list[Value], encoding: Encoding) -> Choice:
-    """`outer` has the global scale, if there is one: as it encodes, and as it is stored."""
+def choose(
+    k: Kernel, amax: Value, outer: list[Value], encoding: Encoding, given: Value | None = None
+) -> Choice:
+    """`outer` has the global scale, if there is one: as it encodes, and as it is stored.
+
+    A `given` scale is rounded in place of the measured one, and `amax` then only shows what is not finite.
+    """
     if encoding.format.is_two_level:
         encode, decode = outer or [k.constant(F32, 1, amax.lanes)] * 2
-        return two_level(k, amax, encode, decode, encoding)
+        return two_level(k, amax, encode, decode, encoding, given)
     amax = quotient(amax, outer[0]) if outer else amax
-    return powers_of_two(amax, encoding) if encoding.format.is_mx else ratios(amax, encoding)
+    return (powers_of_two if encoding.format.is_mx else ratios)(amax, encoding, given)
 
 
 def value(k: Kernel, stored: Value, format: Format) -> Value:

@@ -69,6 +69,14 @@ class Tile:
             self.k.prefetch(source + column * self.dtype.itemsize + offset)
 
 
+class Partials(NamedTuple):
+    """What tasks find under each scale: a row for each row or band, and a column for each scale or strip."""
+
+    address: Any
+    rows: Any
+    columns: Any
+
+
 class ScaleGrid(NamedTuple):
     rows: Any
     columns: Any
