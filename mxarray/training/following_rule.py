@@ -33,7 +33,7 @@ def copies(
     if first.transposed:
         results = copies(x.mT, first.mT, second.mT, groups, recipe, masked)
         return tuple(None if result is None else result.mT for result in results)
-    (x,) = quantize_many(x, [first.replace(quantizer=None)], groups=groups)
+    (x,) = quantize_many(x, [first.replace(quantizer=None, observer=None)], groups=groups)
     (q,) = quantize_many(x, [first.replace(rotation=None)], groups=groups)
     mask = clipped(x, q) if masked and recipe.clip_mask and isinstance(q, QuantizedTensor) else None
     if recipe.requantize and isinstance(second, Request):

@@ -14,11 +14,19 @@ from mxarray.formats import Request
 Observer: TypeAlias = Callable[[str, torch.Tensor, Request, Operand, Groups | None], None]
 """Takes an operand's name, such as "dgrad lhs", then its source, request, result and groups."""
 
-CURRENT: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
-"""A plan that is made while this is set keeps it, also for its backward pass."""
+Observers: TypeAlias = Callable[[], Observer]
+"""Gives the observer of each projection in one call of a layer, whose rule may make several."""
 
-WATCHERS: dict[torch.nn.Module, Callable[[str], Observer | None]] = {}
-"""For each monitored layer, from the name of a weight to the observer of one call."""
+CURRENT: contextvars.ContextVar[Observers | None] = contextvars.ContextVar("observers", default=None)
+
+WATCHERS: dict[torch.nn.Module, Callable[[str], Observers | None]] = {}
+"""For each monitored layer, from the name of a weight to the observers of one call."""
+
+
+def next_observer() -> Observer | None:
+    """Ask once for each projection. Its plan keeps the answer, also for the backward pass."""
+    observers = CURRENT.get()
+    return None if observers is None else observers()
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ def _plan(
     for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
         if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
             required_key("project", key, f"the recipe's {name}", x.device)
-    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.CURRENT.get())
+    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.next_observer())
 
 
 def _rule_for(w: torch.Tensor | PreparedWeight, recipe: Recipe) -> Rule:
