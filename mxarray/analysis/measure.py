@@ -7,6 +7,7 @@ import torch
 
 from mxarray.analysis.plots import Usage
 from mxarray.analysis.report import Analysis, Summary
+from mxarray.analysis.totals import Totals
 from mxarray.core import packing
 from mxarray.core.blocks import zero_past_groups
 from mxarray.core.errors import check_float_tensor, describe, negative_axis
@@ -54,10 +55,10 @@ def analyze(
         details += f", {8 * result.nbytes / x.numel():.2f} bits per value"
     # Sums are taken on the host, because not every device has float64.
     host = None if groups is None else groups.to("cpu")
-    return _measure(x.cpu(), result.to("cpu"), axis, host, _name(quantizer), details)
+    return _measure(x.cpu(), result.to("cpu"), axis, host, quantizer_name(quantizer), details)
 
 
-def _name(quantizer: object) -> str:
+def quantizer_name(quantizer: object) -> str:
     if isinstance(quantizer, Quantizer):
         default = Quantizer(quantizer.format)
         options = [
@@ -131,10 +132,7 @@ def _block_sums(
 
 
 def _figures(row_sums: torch.Tensor) -> tuple[int, float, float, float, float]:
-    count, signal, noise, nonfinite, flushed, outside = row_sums.sum(-1)
-    exact = noise == 0 and count > nonfinite
-    snr = math.inf if exact else float(10 * torch.log10(signal / noise))
-    return int(count), snr, float(outside / count), float(flushed / count), float(nonfinite / count)
+    return Totals._make([*row_sums.sum(-1).tolist(), math.nan]).figures()
 
 
 def _usage(q: QuantizedTensor, values: torch.Tensor, blocks: torch.Tensor) -> Usage:

@@ -21,15 +21,20 @@ class Usage(NamedTuple):
     """Those of the blocks that hold more than zeros, with the global scale multiplied in."""
 
 
-def figure(title: str, block_error: torch.Tensor, usage: Usage | None) -> "Figure":
+def blank(width: float, height: float) -> "Figure":
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("plot: needs matplotlib. Install it with: pip install 'mxarray[plot]'") from error
 
     # pyplot teaches a notebook to show figures. Closing keeps it from showing this one twice, or holding it.
-    result = pyplot.figure(figsize=(5 if usage is None else 11, 3.3), layout="constrained")
+    result = pyplot.figure(figsize=(width, height), layout="constrained")
     pyplot.close(result)
+    return result
+
+
+def figure(title: str, block_error: torch.Tensor, usage: Usage | None) -> "Figure":
+    result = blank(5 if usage is None else 11, 3.3)
     result.suptitle(textwrap.fill(title, 45 if usage is None else 110), parse_math=False)
     _heat_map(result, result.add_subplot(1, 1 if usage is None else 3, 1), block_error)
     if usage is not None:
@@ -71,7 +76,7 @@ def _heat_map(result: "Figure", axes: "Axes", errors: torch.Tensor) -> None:
     axes.set_ylabel("block row" if errors.ndim <= 2 else "block row, matrices stacked")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
-    result.colorbar(image, format=_percent)
+    result.colorbar(image, format=percent)
     row, column = cells.isinf().nonzero().T + 0.5
     if len(row):
         x, y = (column * step[1]).clamp(max=columns), (row * step[0]).clamp(max=rows)
@@ -79,7 +84,7 @@ def _heat_map(result: "Figure", axes: "Axes", errors: torch.Tensor) -> None:
         axes.set_title("Relative error by block (red: not finite)", fontsize="medium")
 
 
-def _percent(share: float, _: object) -> str:
+def percent(share: float, _: object) -> str:
     return f"{100 * share:.4g}%"
 
 
@@ -97,7 +102,7 @@ def _codes(axes: "Axes", counts: dict[float, int]) -> None:
     ticks = range(len(values)) if few else [0, zero - side, zero, zero + side, last]
     axes.set_xticks(ticks, [f"{values[tick]:.5g}" for tick in ticks], rotation=90 if few else 0)
     axes.set(xlabel="element value", ylabel="share of values")
-    axes.yaxis.set_major_formatter(_percent)
+    axes.yaxis.set_major_formatter(percent)
 
 
 def _scales(axes: "Axes", scales: torch.Tensor) -> None:

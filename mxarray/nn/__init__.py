@@ -2,5 +2,6 @@
 
 from mxarray.nn.conversion import convert
 from mxarray.nn.linear import GroupedLinear, Linear
+from mxarray.nn.monitoring import monitor
 
-__all__ = ["GroupedLinear", "Linear", "convert"]
+__all__ = ["GroupedLinear", "Linear", "convert", "monitor"]

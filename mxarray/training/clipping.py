@@ -22,7 +22,13 @@ def _limit(q: QuantizedTensor, value: float) -> torch.Tensor:
     element = q.format.grid
     codes = torch.full(q.shape[-1:], code_of(element, value), dtype=torch.int32, device=q.device)
     row = packing.pack(codes.to(torch.uint8), element.storage_bits)
-    return dequantize(evolve(q, data=torch.zeros_like(q.data) + row), torch.float32) * _SLACK
+    return dequantize(evolve(q, data=torch.zeros_like(q.data).add_(row)), torch.float32).mul_(_SLACK)
+
+
+def limits(q: QuantizedTensor) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """The range of each value of an untransposed `q`. The lower end is None if it mirrors the upper."""
+    flat, element = layouts.row_major(unlinked(q)), q.format.grid
+    return None if element.min == -element.max else _limit(flat, element.min), _limit(flat, element.max)
 
 
 @traceable
@@ -33,14 +39,7 @@ def clipped(x: torch.Tensor, q: QuantizedTensor) -> torch.Tensor:
     check_same_device("clipped", x=x, q=q)
     if x.shape != q.shape:
         raise ValueError(f"clipped: needs the source of q, of shape {tuple(q.shape)}, got {tuple(x.shape)}.")
-    flat, values, element = (
-        layouts.row_major(unlinked(stored(q))),
-        (x.mT if q.transposed else x).detach(),
-        q.format.grid,
-    )
-    if element.min == -element.max:
-        mask = values.abs() > _limit(flat, element.max)
-    else:
-        mask = (values > _limit(flat, element.max)) | (values < _limit(flat, element.min))
+    values, (low, high) = (x.mT if q.transposed else x).detach(), limits(stored(q))
+    mask = values.abs() > high if low is None else (values > high) | (values < low)
     mask = zero_past_groups(mask, q.groups).bool()
     return mask.mT if q.transposed else mask
