@@ -2,6 +2,7 @@
 
 from mxarray.nn.conversion import convert
 from mxarray.nn.linear import GroupedLinear, Linear
+from mxarray.nn.monitoring import monitor
 from mxarray.nn.stepping import share_state
 
-__all__ = ["GroupedLinear", "Linear", "convert", "share_state"]
+__all__ = ["GroupedLinear", "Linear", "convert", "monitor", "share_state"]

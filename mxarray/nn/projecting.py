@@ -42,7 +42,7 @@ def _may_draw(*dots: Dot) -> bool:
 
 
 def _draw_key(stream: KeyStream | None) -> torch.Tensor:
-    """By default from torch's CPU generator, like dropout: checkpointing replays that, and resuming restores it.
+    """By default from torch's CPU generator, like dropout: checkpointing and resuming restore that.
 
     The draw must not depend on grad mode, which differs between a checkpoint's two passes.
     """

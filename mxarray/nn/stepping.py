@@ -104,7 +104,7 @@ class Clock:
         return vars(self) | {"group": "default" if self.group == "default" else None, "_is_scheduled": False}
 
     def begin(self) -> None:
-        """A reentrant checkpoint recomputes within the outer backward pass, whose end is the one to wait for."""
+        """A reentrant checkpoint recomputes within the outer backward pass, whose end is the right one."""
         if in_backward():
             self.schedule()
         elif self._is_scheduled:  # a backward pass failed

@@ -23,7 +23,7 @@ from mxarray.training.variables import (
 
 
 class OperandVariables(torch.nn.Module):
-    """The parameters have the weight's dtype and at least one axis, as FSDP needs. The state stays float32."""
+    """Parameters have the weight's dtype and at least one axis, as FSDP needs. The state stays float32."""
 
     def __init__(self, params: Tensors, state: Tensors, dtype: torch.dtype) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ def _plan(
     for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
         if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
             required_key("project", key, f"the recipe's {name}", x.device)
-    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.CURRENT.get())
+    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.next_observer())
 
 
 def _rule_for(w: torch.Tensor | PreparedWeight, recipe: Recipe) -> Rule:
@@ -163,7 +163,7 @@ def _checked_rows(
 
 @traceable
 def init(recipe: Recipe, x: torch.Tensor, w: torch.Tensor, groups: Groups | None = None) -> Variables:
-    """The first parameters and state of the recipe's adaptive quantizers, for these arguments of `mx.project`.
+    """The first parameters and state of the recipe's adaptive quantizers, for a call of `mx.project`.
 
     Later calls may have other tokens and another routing. A recipe without such quantizers gets empty dicts.
     """

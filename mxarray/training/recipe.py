@@ -67,7 +67,7 @@ class Recipe(Record):
 
     @staticmethod
     def forward_only(activations: QuantizerLike, weights: QuantizerLike) -> "Recipe":
-        """For QAT: only the forward product is quantized, and the backward pass is exact through its operands."""
+        """For QAT: the forward product is quantized, and the backward pass is exact through its operands."""
         return Recipe(Dot(activations, weights), Dot(None, None), Dot(None, None), requantize=True)
 
     @property

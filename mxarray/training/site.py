@@ -97,7 +97,7 @@ class Site:
         return Geometry(self.shape, format or WHOLE, self.axis, self.groups)
 
     def _shared(self, format: Format | None) -> Geometry:
-        """What the numbers of `sum` cover in one expert's weight, or in the one row that its tokens become."""
+        """What the numbers of `sum` cover in an expert's weight, or in the one row that its tokens become."""
         if self.role == "weight":
             return self._geometry(format)
         columns = self._geometry(format).spans.get(-1, 1)
@@ -129,7 +129,7 @@ class Site:
         return counts.expand(shared.scale_shape) if format else counts.reshape(self.batch)
 
     def amax(self, values: torch.Tensor) -> torch.Tensor:
-        """The largest magnitude of each expert's `values`, in float32 and without a gradient. NaN gives inf."""
+        """The largest magnitude of each expert's `values`, in float32, with no gradient. NaN gives inf."""
         sizes = values.detach().abs().float().nan_to_num(torch.inf, torch.inf)
         sizes = blocks.zero_past_groups(sizes, self.groups)
         return blocks.block_maxima(sizes, self._geometry(None)).reshape(self.batch)

@@ -48,7 +48,7 @@ def adaptives(recipe: Recipe) -> dict[str, Adaptive]:
 
 @attrs.frozen(init=False, eq=False)
 class Variables:
-    """What `mx.init` makes: for each adaptive operand, such as `"forward_lhs"`, a dict of tensors. A pytree."""
+    """From `mx.init`: for each adaptive operand, such as `"forward_lhs"`, a dict of tensors. A pytree."""
 
     params: dict[str, Tensors]
     """For an optimizer to change."""
@@ -89,7 +89,7 @@ register_node(Variables, _flatten, _unflatten)
 
 
 def check_variables(operation: str, recipe: Recipe, variables: object, names: Iterable[str]) -> None:
-    """Refuse variables that are missing for the operands of these names, or were made for other quantizers."""
+    """Refuse variables that are missing for the named operands, or were made for other quantizers."""
     if not (variables is None or isinstance(variables, Variables)):
         raise TypeError(f"{operation}: variables must come from mx.init, got {describe(variables)}.")
     wanted = {name: quantizer for name, quantizer in adaptives(recipe).items() if quantizer.has_variables}
