@@ -1,6 +1,7 @@
 """Every benchmark, in one run."""
 
 from benchmarks import (
+    adaptive,
     decoding,
     elements,
     first_call,
@@ -29,6 +30,7 @@ if __name__ == "__main__":
         search.measure,
         nvfp4.measure,
         project.measure,
+        adaptive.measure,
         decoding.measure,
         overhead.measure,
         monitor.measure,

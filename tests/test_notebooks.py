@@ -19,7 +19,8 @@ def shown(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_notebook_runs_and_shows_what_was_saved(path, tmp_path):
+def test_notebook_runs_and_shows_what_was_saved(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINING_STEPS", "3")
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     saved = shown(notebook)

@@ -34,6 +34,14 @@ def _request(plan: Plan, name: str) -> Request:
 
 def _applied(quantizer: Adaptive, x: torch.Tensor, params: Tensors, state: Tensors, site: Site) -> Any:
     """The operand, and the cotangent of the state."""
+    if any(
+        t.shape[: None if entry == USES else len(site.batch)] != site.batch
+        for entry, t in (params | state).items()
+    ):
+        raise ValueError(
+            f"project: needs variables for experts of shape {site.batch}, got {shapes(params | state)}. "
+            "Call mx.init with the groups and weight that you pass here."
+        )
     pair = quantizer.apply(x, tree_map(torch.Tensor.float, params), stop_gradient(own_state(state)), site)
     q, new = pair if isinstance(pair, tuple) and len(pair) == 2 else (pair, None)
     if not isinstance(q, Operand) or q.shape != x.shape or shapes(new) != shapes(own_state(state)):

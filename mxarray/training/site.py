@@ -78,7 +78,10 @@ class Site:
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """Each expert's `values`, `[*batch]` or `[*batch, 1, columns]`, to broadcast against the operand."""
-        return self._spread(values, Geometry(self.shape, Extent(1, 1), -1, self.groups))
+        rows = self._spread(values, Geometry(self.shape, Extent(1, 1), -1, self.groups))
+        if self.groups is None:
+            return rows
+        return torch.where(row_indices.rows_past(self.groups, self.shape[0]), rows.detach(), rows)
 
     def _spread(self, values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
         if values.ndim == 0 or values.shape == self.batch:
@@ -150,4 +153,4 @@ class Site:
 
 def by_expert(mask: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`mask`, whose axes are the first of `like`, to broadcast against it."""
-    return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))
+    return mask.reshape([*mask.shape, *[1] * (like.ndim - mask.ndim)])

@@ -54,20 +54,30 @@ class Variables:
     """For an optimizer to change."""
     state: dict[str, Tensors]
     """For `mx.advance` to change. Its cotangent is no gradient, but the next state."""
-    quantizers: dict[str, Adaptive]
-    """Whose they are."""
+    # The quantizers as plain values, since Dynamo would recompile when equal records are other objects.
+    _keys: tuple[tuple[str, Any], ...]
 
     def __init__(
-        self, params: dict[str, Tensors], state: dict[str, Tensors], quantizers: dict[str, Adaptive]
+        self, params: dict[str, Tensors], state: dict[str, Tensors], quantizers: Mapping[str, Any]
     ) -> None:
+        keys = [(name, q._key if isinstance(q, Adaptive) else q) for name, q in quantizers.items()]
         object.__setattr__(self, "params", params)
         object.__setattr__(self, "state", state)
-        object.__setattr__(self, "quantizers", quantizers)
+        object.__setattr__(self, "_keys", tuple(keys))
 
-    def replace(self, **changes: dict[str, Tensors]) -> "Variables":
+    @property
+    def quantizers(self) -> dict[str, Adaptive]:
+        """Whose they are."""
+        return {name: from_key(key) for name, key in self._keys}
+
+    def replace(
+        self, params: dict[str, Tensors] | None = None, state: dict[str, Tensors] | None = None
+    ) -> "Variables":
         """A copy with other `params` or `state`."""
         return Variables(
-            **{"params": self.params, "state": self.state, **changes}, quantizers=self.quantizers
+            self.params if params is None else params,
+            self.state if state is None else state,
+            dict(self._keys),
         )
 
     def to(self, device: torch.device | str) -> "Variables":
@@ -76,13 +86,12 @@ class Variables:
 
 
 def _flatten(variables: Variables) -> tuple[list[Any], Any]:
-    keys = tuple([(name, quantizer._key) for name, quantizer in variables.quantizers.items()])
-    return [variables.params, variables.state], specialized(keys)
+    return [variables.params, variables.state], specialized(variables._keys)
 
 
 def _unflatten(children: Iterable[Any], keys: Any) -> Variables:
     params, state = children
-    return Variables(params, state, {name: from_key(key) for name, key in keys})
+    return Variables(params, state, dict(keys))
 
 
 register_node(Variables, _flatten, _unflatten)
@@ -131,16 +140,15 @@ def _first(quantizer: Adaptive, x: torch.Tensor, site: Site) -> tuple[Tensors, T
 def first_variables(recipe: Recipe, x: torch.Tensor, w: torch.Tensor, groups: Groups | None) -> Variables:
     """For a matrix `x` and checked arguments. A keyed rotation takes the signs of a fixed key."""
     sources = {"input": x, "weight": w, "gradient": x.new_zeros(x.shape[0], w.shape[-1])}
-    variables, key = Variables({}, {}, {}), random.key(0)
+    params, states, quantizers, key = {}, {}, {}, random.key(0)
     for name, quantizer in adaptives(recipe).items():
         if quantizer.has_variables:
             place = PLACES[name]
             source, rotation = sources[place.role].detach().float(), getattr(recipe, place.product).rotation
             site = Site(place.role, place.axis, key, source.shape, groups)
             source = source if rotation is None else rotation(source, site.axis, site.groups, key)
-            variables.params[name], variables.state[name] = _first(quantizer, source, site)
-            variables.quantizers[name] = quantizer
-    return variables
+            (params[name], states[name]), quantizers[name] = _first(quantizer, source, site), quantizer
+    return Variables(params, states, quantizers)
 
 
 def own_state(state: Tensors) -> Tensors:

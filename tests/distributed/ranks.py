@@ -268,18 +268,62 @@ def ddp_matches_one_process():
     check_data_parallel(torch.nn.parallel.DistributedDataParallel, lambda tensor: tensor)
 
 
-@case
-def fsdp2_matches_one_process():
+def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (model.first, model.experts, model.last, model):
+        fully_shard(module, mesh=mesh)
+    return model
 
-    def wrap(model):
-        for module in (model.first, model.experts, model.last, model):
-            fully_shard(module, mesh=mesh)
-        return model
 
-    check_data_parallel(wrap, lambda tensor: tensor.full_tensor())
+@case
+def fsdp2_matches_one_process():
+    check_data_parallel(sharded, lambda tensor: tensor.full_tensor())
+
+
+class Average(mx.Adaptive):
+    def init(self, x, site):
+        return {"gain": torch.ones(site.batch)}, {"mean": torch.zeros_like(x)}
+
+    def apply(self, x, params, state, site):
+        return site.quantize(x * site.spread(params["gain"]), mx.mxfp8), {"mean": state["mean"] + x}
+
+
+def check_adaptive(wrap, whole):
+    """One process takes both batches in one backward pass, so each layer combines two uses."""
+    delayed = mx.Delayed(mx.per_tensor(mx.e4m3), history=2)
+    forward = mx.Dot(mx.Learned(mx.per_tensor(mx.int8)), Average())
+    alone = mx.nn.convert(Block(PLAIN), mx.Recipe(forward, mx.Dot(None, delayed), mx.Dot(delayed, None)))
+    model = wrap(copy.deepcopy(alone))
+    mx.nn.share_state(alone, None)
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.5) for m in (model, alone)]
+    for ids in (
+        [(0, 2), (1, 3)],
+        [(0, 4), (0, 1)],
+        [(0, 4), (0, 4)],
+    ):  # some experts work on one rank or none
+        batches = [
+            (torch.randn(40, WIDTH) * (1 + rank), torch.randint(*ids[rank], (40, 2))) for rank in (0, 1)
+        ]
+        model(*batches[dist.get_rank()]).backward()
+        (sum(alone(*batch) for batch in batches) / 2).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        for found, expected in zip(model.state_dict().values(), alone.state_dict().values(), strict=True):
+            assert_close(whole(found), expected)
+    assert alone.experts.variables.wgrad_lhs.history.all()
+
+
+@case
+def ddp_ranks_agree_on_adaptive_state():
+    check_adaptive(torch.nn.parallel.DistributedDataParallel, lambda tensor: tensor)
+
+
+@case
+def fsdp2_ranks_agree_on_adaptive_state():
+    check_adaptive(sharded, lambda tensor: getattr(tensor, "full_tensor", lambda: tensor)())
 
 
 @case
