@@ -1,6 +1,8 @@
 """Giving a whole model a recipe."""
 
 import copy
+import functools
+import inspect
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
@@ -108,6 +110,13 @@ def _rules(recipe: Rules, names: list[str]) -> dict[str, Rule]:
     return chosen
 
 
+def _save_as_held(model: Any) -> None:
+    """transformers' Trainer saves experts under their names on the hub, and then cannot resume from those."""
+    save = getattr(type(model), "save_pretrained", None)
+    if save is not None and "save_original_format" in inspect.signature(save).parameters:
+        model.save_pretrained = functools.partial(save, model, save_original_format=False)
+
+
 def convert(
     model: M,
     recipe: Rules,
@@ -141,5 +150,6 @@ def convert(
     )
     for module, name in {result.get_submodule(name): name for name in rules}.items():
         _adopt(name, module, rules[name], frozen, key)
-    stepping.one_clock(result, like=model)
+    if stepping.one_clock(result, like=model).members:
+        _save_as_held(result)
     return result

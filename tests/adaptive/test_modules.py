@@ -33,7 +33,7 @@ def batch(number):
 
 
 def train(model, numbers, run=None):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    optimizer = torch.optim.Adam(model.parameters())
     for number in numbers:
         (run or model)(batch(number).requires_grad_()).square().mean().backward()
         optimizer.step()
