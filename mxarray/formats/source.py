@@ -79,10 +79,16 @@ class Source:
 
     def maxima(self, part: str = "size") -> torch.Tensor:
         """For each block, of the values' size, or of their "positive" or "negative" part."""
+        if part == "size":
+            return self._largest
         sizes, signed = self.values.sizes, self.values.signed
-        if part != "size":
-            sizes = sizes.masked_fill(signed < 0 if part == "positive" else signed > 0, 0)
-        return block_maxima(sizes, self.geometry)
+        return block_maxima(
+            sizes.masked_fill(signed < 0 if part == "positive" else signed > 0, 0), self.geometry
+        )
+
+    @functools.cached_property
+    def _largest(self) -> torch.Tensor:
+        return block_maxima(self.values.sizes, self.geometry)
 
     def given(self, **parts: torch.Tensor | None) -> "Source":
         return attrs.evolve(self, request=self.request.replace(**parts))

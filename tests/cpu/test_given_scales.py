@@ -60,6 +60,19 @@ def test_the_codes_of_given_scales(format, dtype, axis):
         assert_agrees(x, format, axis, groups=groups, **parts)
 
 
+@pytest.mark.parametrize("format", [mx.nvfp4_2d, mx.Format(mx.int4, (8, 24), mx.ue5m3, outer=None)], ids=str)
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_tiles_under_a_given_global_scale(format, axis):
+    for finite, groups, width in [(True, GROUPS, 203), (False, GROUPS, 203), (False, None, 4500)]:
+        x = hard(2, 150, width, dtype=BF16, finite=finite)
+        outer = torch.rand(Geometry(x.shape, format, axis, groups).global_shape) / 50 + 0.001
+        assert_agrees(x, format, axis, groups=groups, global_scale=outer)
+
+
+def test_a_search_ends_with_given_scales_however_long_its_blocks_are():
+    assert_agrees(hard(8, 9000, dtype=BF16), mx.Format(mx.e2m1, 8192), -1, scale_rule="mse")
+
+
 def assert_gradients_agree(x, q, wanted):
     cotangent = torch.randn(x.shape).to(x.dtype)
     if q.groups is not None:
@@ -85,6 +98,14 @@ def test_the_gradients(format, dtype, axis):
         assert routes.is_general("quantize_gradients", q)
         assert gradients.takes(q, tuple(parts)) == (format.outer != 64)
         assert_gradients_agree(x, q, ("x", *parts))
+
+
+@pytest.mark.parametrize("block", [1, (8, 1), 7], ids=str)
+def test_short_blocks_of_rows_leave_gaps_between_groups(block):
+    x, format = torch.randn(150, 45), mx.per_block(mx.int4, block)
+    parts = given(x, format, -2, GROUPS, 2)
+    assert_gradients_agree(x, mx.quantize(x, format, -2, groups=GROUPS, **parts), ("x", *parts))
+    assert_agrees(x, format, -2, groups=GROUPS, scale=parts["scale"])
 
 
 @pytest.mark.parametrize("wanted", [("x",), ("scale",), ("global_scale",)])
@@ -138,4 +159,4 @@ def test_given_scales_take_one_pass(format, parts, axis, monkeypatch):
     x = torch.randn(150, 256).bfloat16()
     mx.quantize(x, format, axis, groups=GROUPS, **parts)
     quantize_with_amax(x, format, axis, groups=GROUPS, **parts)
-    assert len(calls) == (4 if format == mx.nvfp4_2d else 2)  # tiles are measured first
+    assert len(calls) == 2

@@ -201,6 +201,18 @@ def test_a_scale_of_zero_can_recover():
     assert mx.grad(lambda s: fake(x, INT4, scale=s).sum())(torch.tensor(0.0)) == 7 + 7 - 8
 
 
+@pytest.mark.parametrize("format", [INT4, mx.nvfp4, mx.hif4], ids=str)
+@pytest.mark.parametrize("shape", [(0, 32), (4, 0), (0, 4, 32), (0,)], ids=str)
+def test_an_empty_input_gives_a_gradient_of_zero(format, shape):
+    x = torch.zeros(shape)
+    for backend in ("cpu", "reference"):
+        with mx.backend(backend):
+            found = gradients(
+                lambda x, s: fake(x, format, scale=s, gradient="clipped"), x, x, torch.tensor(0.5)
+            )
+        assert found[0].shape == shape and found[1] == 0
+
+
 def test_smoothing_comes_first():
     x, cotangent, smooth, scale = normal(9, 16), normal(9, 16, seed=1), normal(16).exp(), torch.tensor(0.2)
     found = gradients(lambda s: fake(x, INT4, scale=s, smooth=smooth), cotangent, scale)
@@ -290,6 +302,8 @@ def test_the_differentiable_form_has_the_derivatives_of_the_plain_formula():
         (mx.per_tensor(mx.int8), {}),
         (mx.nvfp4, {"global_scale": 0.001}),
         (mx.hif4, {}),
+        (mx.per_axis(mx.int4), {"scale": 0.3}),
+        (mx.nvfp4_2d.replace(outer="axis"), {}),
     ],
     ids=str,
 )

@@ -1,8 +1,8 @@
 """Plans the kernels of a quantization. All requests share two passes over memory.
 
 The first rotates and finds maxima. The second encodes. For blocks along one axis a fused kernel finds the
-block scales as it encodes, so only a global scale needs a first pass. Other scales are few, and the format
-computes them in between.
+block scales as it encodes, so only a measured global scale needs a first pass. Other scales are few, and the
+format computes them in between.
 
 Given scales need no first pass. They become NaN over a value that is not finite, which is rare. So the second
 pass looks for such values in each tile that it has encoded, and if there are any the work is done again.
@@ -25,9 +25,10 @@ from mxarray.formats.scale_type import extremes_for
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.cpu import memory, passes, rotate
-from mxarray.primitives.backends.cpu.jit import compiler
-from mxarray.primitives.backends.cpu.kernels import encode
+from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.kernels import choose, encode
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
+from mxarray.primitives.backends.cpu.kernels.tiles import Tiling
 from mxarray.primitives.backends.cpu.reductions import Maxima
 
 
@@ -66,7 +67,7 @@ class _Plan:
             self._rotation = [step]
         self._assumes_finite = assumes_finite and encoding.measures_nothing and not fused.takes(encoding)
         self._amax = [_whole(self._x, groups)] if with_amax or self._assumes_finite else []
-        if self._assumes_finite:
+        if self._assumes_finite or choose.takes_tiles(encoding):
             self._maxima = {}
         elif not fused.takes(encoding):
             self._maxima = {part: Maxima(self._x, geometry, part) for part in extremes_for(encoding)}
@@ -95,8 +96,11 @@ class _Plan:
         extremes = {part: maxima.result() for part, maxima in self._maxima.items()}
         if self._assumes_finite:
             extremes = {"size": self._x.new_zeros(self._geometry.scale_shape, dtype=torch.float32)}
-        step = self._fused_step(extremes) if fused.takes(self._encoding) else self._encoding_step(extremes)
-        return [*([] if self._maxima else self._rotation), step, *(amax.step for amax in self._amax)]
+        if choose.takes_tiles(self._encoding):
+            steps = self._tile_steps()
+        else:
+            steps = [(self._fused_step if fused.takes(self._encoding) else self._picked_step)(extremes)]
+        return [*([] if self._maxima else self._rotation), *steps, *(amax.step for amax in self._amax)]
 
     def _global_scales(self, extremes: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """As grids: the one that encodes, and the one that is stored."""
@@ -141,16 +145,39 @@ class _Plan:
         passes.run(self._x, self._ends, [self._step(kernel, True, *self._grid.arguments, *addresses)])
         return out
 
-    def _encoding_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
+    def _picked_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
         encoding, geometry, self._grid = self._encoding, self._geometry, passes.Grid(self._geometry)
         choice = encoding.format.scaling._scale_type.pick(extremes, self._request, geometry, self._errors)
         self._scales, self._zero_point, self._global_scale, factors = choice
         self._factors = factors.contiguous()
-        kernel = compiler.kernel(encode.source, encoding, passes.spans_of(geometry), self._x.dtype)
+        return self._encoding_step(self._factors.data_ptr())
+
+    def _encoding_step(self, factors: int) -> passes.Step:
+        kernel = compiler.kernel(
+            encode.source, self._encoding, passes.spans_of(self._geometry), self._x.dtype
+        )
         output = encode.Arguments(
             self._data.data_ptr(), self._data.shape[-1], memory.address(self._zero_point)
         )
-        return self._step(kernel, False, *self._grid.arguments, self._factors.data_ptr(), *output)
+        return self._step(kernel, False, *self._grid.arguments, factors, *output)
+
+    def _tile_steps(self) -> list[passes.Step]:
+        """Each tile is measured, gets its scales and is encoded. The factors replace the maxima."""
+        geometry, span = self._geometry, self._geometry.spans[-1]
+        self._grid, self._outer_grid = passes.Grid(geometry), passes.Grid(geometry.outer)
+        self._tiles, self._outer = Maxima(self._x, geometry, "size"), self._global_scales({})
+        self._scales = memory.empty(geometry.scale_shape, self._encoding.format.scale_dtype).zero_()
+        self._global_scale = self._outer[1].reshape(geometry.global_shape)
+        kernel = compiler.kernel(choose.tile_source, self._encoding, span)
+
+        def choosing(tiling: Tiling, _: int) -> launch.Step:
+            addresses = map(memory.address, (self._scales, *self._outer))
+            return kernel, (*tiling, 0, *self._outer_grid.arguments, *self._tiles.found, *addresses)
+
+        def encoding(tiling: Tiling, height: int) -> launch.Step:
+            return self._encoding_step(self._tiles.found.address).bind(tiling, height)
+
+        return [(step := self._tiles.step), step._replace(bind=choosing), step._replace(bind=encoding)]
 
     def amax(self) -> torch.Tensor:
         return _by_matrix(self._amax[0], self._geometry.groups)

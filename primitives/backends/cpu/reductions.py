@@ -33,7 +33,8 @@ class _Reduction:
         rows = tiling.rows if spans.rows == 1 else tiling.band_count
         columns = tiling.strip_count if spans.columns is None else self._geometry.scale_shape[-1]
         self._partial = memory.empty((*self._geometry.shape[:-2], rows, columns), self.dtype).zero_()
-        return Partials(self._partial.data_ptr(), rows, columns)
+        self.found = Partials(self._partial.data_ptr(), rows, columns)
+        return self.found
 
     def _over(self, partial: torch.Tensor, axis: int) -> torch.Tensor:
         raise NotImplementedError

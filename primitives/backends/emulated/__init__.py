@@ -29,6 +29,11 @@ class Emulated(Backend):
     ) -> list[QuantizedTensor]:
         return quantize.quantize(x, groups, requests)
 
+    def quantize_with_amax(
+        self, x: torch.Tensor, groups: Groups | None, request: Request
+    ) -> tuple[QuantizedTensor, torch.Tensor]:
+        return quantize.quantize_with_amax(x, groups, request)
+
     def quantize_gradients(
         self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
     ) -> list[torch.Tensor]:

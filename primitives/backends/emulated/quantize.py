@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from mxarray.core import packing
-from mxarray.core.blocks import zero_past_groups
+from mxarray.core.blocks import outer_maxima, zero_past_groups
 from mxarray.core.derived import constant
-from mxarray.core.geometry import Geometry
+from mxarray.core.geometry import Extent, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, geometry
 from mxarray.formats import Format, Request, search
@@ -32,21 +32,35 @@ def quantized(source: Source) -> Quantized:
     return (search.quantize if encoding.scale_rule == "mse" else encoding.format.scaling._quantize)(source)
 
 
+def _values(x: torch.Tensor, groups: Groups | None) -> Values:
+    return Values(zero_past_groups(x, groups), groups, x.dtype)
+
+
+def _packed(x: torch.Tensor, source: Source) -> QuantizedTensor:
+    (codes, scales, *others), (format, axis, *_) = quantized(source), source.request.encoding
+    data = packing.pack(codes, format.element.storage_bits)
+    return assemble(data, scales.contiguous(), format, axis, x, source.values.groups, "plain", *others)
+
+
 def quantize(
     x: torch.Tensor, groups: Groups | None, requests: Sequence[Request], encoder: Encoder = own_encoder
 ) -> list[QuantizedTensor]:
-    def values(source: torch.Tensor) -> Values:
-        return Values(zero_past_groups(source, groups), groups, source.dtype)
-
-    shared, results = functools.cache(lambda: values(x)), []
+    shared, results = functools.cache(lambda: _values(x, groups)), []
     for request in requests:
-        source, format = prepared(x, groups, request), request.encoding.format
-        codes, scales, *others = quantized(
-            Source(shared() if source is x else values(source), request, encoder)
+        source = prepared(x, groups, request)
+        results.append(
+            _packed(x, Source(shared() if source is x else _values(source, groups), request, encoder))
         )
-        data = packing.pack(codes, format.element.storage_bits)
-        results.append(assemble(data, scales.contiguous(), format, request.axis, x, groups, "plain", *others))
     return results
+
+
+def quantize_with_amax(
+    x: torch.Tensor, groups: Groups | None, request: Request, encoder: Encoder = own_encoder
+) -> tuple[QuantizedTensor, torch.Tensor]:
+    """amax comes from the maxima of the blocks, which even given scales need in order to find NaN."""
+    source, format = Source(_values(x, groups), request, encoder), request.encoding.format
+    cover = source.geometry._replace(block=Extent(format.across, format.along))
+    return _packed(x, source), outer_maxima(source.maxima(), cover).reshape(cover.global_shape)
 
 
 def unpacked(q: QuantizedTensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Format, e4m3, e8m0, mxfp4_dual
 from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
-from mxarray.primitives.backends.base import PRODUCTS, Repertoire, is_ordinary
+from mxarray.primitives.backends.base import PRODUCTS, Backend, Repertoire, is_ordinary
 from mxarray.primitives.backends.emulated import Emulated
 from mxarray.primitives.backends.npu import (
     calls,
@@ -156,6 +156,13 @@ class Npu(Emulated):
             return scaled_quantize.quantize(self.capabilities, x, groups, request)
 
         return [next(fused) if r.encoding.format.is_mx else single(r) for r in requests]
+
+    def quantize_with_amax(
+        self, x: torch.Tensor, groups: Groups | None, request: Request
+    ) -> tuple[QuantizedTensor, torch.Tensor]:
+        if request.scale is not None and request.encoding.format.scaling._is_plain_factor:
+            return scaled_quantize.quantize_with_amax(x, groups, request)
+        return Backend.quantize_with_amax(self, x, groups, request)
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return super().decode(q, dtype) if self.emulation("dequantize", q) else mx_decode.decode(q, dtype)

@@ -129,3 +129,10 @@ def quantize(
         return emulated.quantize(x, groups, [request], _cast)[0]
     scales = parts[1].masked_fill(~parts[1].isfinite(), math.nan).view(geometry.scale_shape)
     return assemble(parts[0].view(torch.uint8).view(*x.shape[:-1], -1), scales, format, axis, x, groups)
+
+
+def quantize_with_amax(
+    x: torch.Tensor, groups: Groups | None, request: Request
+) -> tuple[QuantizedTensor, torch.Tensor]:
+    """Under given scales. `npu_quant_max` does both, but its reciprocal scales would change codes."""
+    return emulated.quantize_with_amax(x, groups, request, _cast)

@@ -7,6 +7,7 @@ import torch
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats.request import Request
+from mxarray.primitives.backends.base import Backend
 from mxarray.primitives.backends.emulated import Emulated, quantize
 from mxarray.primitives.backends.reference import codes, products
 from mxarray.primitives.layouts import plain
@@ -19,6 +20,11 @@ class Reference(Emulated):
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]:
         return quantize.quantize(x, groups, requests, codes.encode)
+
+    def quantize_with_amax(
+        self, x: torch.Tensor, groups: Groups | None, request: Request
+    ) -> tuple[QuantizedTensor, torch.Tensor]:
+        return Backend.quantize_with_amax(self, x, groups, request)
 
     def decode(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return quantize.multiplied_out(plain(q), dtype)

@@ -1,7 +1,9 @@
-"""The kernel that turns block maxima into scales, for tensors too small for torch's operations."""
+"""Kernels that turn block maxima into scales: of a tensor too small for torch's operations, or of a tile."""
 
 import math
 from typing import Any, NamedTuple
+
+import torch
 
 from mxarray.core.geometry import WHOLE
 from mxarray.formats.request import GIVEN, Encoding
@@ -11,6 +13,7 @@ from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
 from mxarray.primitives.backends.cpu.kernels import scales
 from mxarray.primitives.backends.cpu.kernels.floats import INFINITY_BITS
+from mxarray.primitives.backends.cpu.kernels.tiles import Partials, ScaleReader, Spans, Tile
 
 _LANES = 8
 
@@ -32,10 +35,25 @@ def takes(encoding: Encoding) -> bool:
     return by_maximum and (is_measured or not encoding.has_outer)
 
 
+def _choose(
+    k: Kernel,
+    maxima: Value,
+    stored: Value,
+    i: Value,
+    count: Value | None,
+    outer: list[Value],
+    encoding: Encoding,
+) -> None:
+    size, width = None if count is None else count * 4, encoding.format.scale_dtype.itemsize
+    choice = scales.choose(k, k.load(maxima + i * 4, F32, _LANES, size), outer, encoding)
+    k.store(stored + i * width, choice.byte, None if count is None else count * width)
+    k.store(maxima + i * 4, choice.usable.where(choice.multiplier, math.nan), size)
+
+
 def source(encoding: Encoding) -> str:
-    k, format = Kernel(), encoding.format
+    k = Kernel()
     a = k.arguments(Arguments)
-    first, width, outer = k.task * a.per_matrix, format.scale_dtype.itemsize, []
+    first, outer = k.task * a.per_matrix, []
 
     if encoding.has_outer:
         largest = k.variable(k.constant(I32, 0))
@@ -48,10 +66,35 @@ def source(encoding: Encoding) -> str:
         k.store(a.global_scales + k.task * 4, outer[1])
 
     def body(i: Value, count: Value | None) -> None:
-        size = None if count is None else count * 4
-        choice = scales.choose(k, k.load(a.maxima + i * 4, F32, _LANES, size), outer, encoding)
-        k.store(a.scales + i * width, choice.byte, None if count is None else count * width)
-        k.store(a.maxima + i * 4, choice.usable.where(choice.multiplier, math.nan), size)
+        _choose(k, a.maxima, a.scales, i, count, outer, encoding)
 
     k.vectors(first, first + a.per_matrix, _LANES, body)
+    return k.finish()
+
+
+def takes_tiles(encoding: Encoding) -> bool:
+    """Two-dimensional blocks under given global scales are what `tile_source` was written for."""
+    format, by_maximum = encoding.format, encoding.scale_rule != GIVEN and not encoding.compares_errors
+    is_tiled = isinstance(format.block, tuple) and min(format.block) > 1 and format.outer_extent == WHOLE
+    return by_maximum and is_tiled and format.is_two_level and encoding.is_outer_given
+
+
+def tile_source(encoding: Encoding, span: int) -> str:
+    """A step between measuring a tile and encoding it. `span` columns share a scale.
+
+    Its arguments go on with a `ScaleGrid`, the `Partials`, and the addresses of the scales and of the global
+    scales as they encode and as they are stored.
+    """
+    tile = Tile(torch.float32, _LANES)
+    k = tile.k
+    reader, maxima = ScaleReader(k, Spans(None, None)), k.arguments(Partials)
+    stored, *bases = (k.argument() for _ in range(3))
+    first = (tile.matrix * maxima.rows + tile.band) * maxima.columns
+
+    def body(i: Value, count: Value | None) -> None:
+        outer = [k.load(base + reader.start(tile.matrix, tile.top) * 4, F32) for base in bases]
+        _choose(k, maxima.address, stored, i, count, outer, encoding)
+
+    with k.when(tile.top < tile.bottom):
+        k.vectors(first + tile.left // span, first + (tile.right + span - 1) // span, _LANES, body)
     return k.finish()
