@@ -12,8 +12,8 @@ class KeyStream(Stepped):
     It is extra state and no buffer, because it stays on the host, where an Ascend's operators want it.
     """
 
-    def __init__(self, key: torch.Tensor) -> None:
-        super().__init__(1, torch.device("cpu"))
+    def __init__(self, key: torch.Tensor, device: torch.device) -> None:
+        super().__init__(1, device)
         self.key = key.cpu()
 
     def ticking(self, y: torch.Tensor) -> torch.Tensor:

@@ -66,7 +66,7 @@ def equip(module: Any, name: str, key: torch.Tensor | None = None, stored_nk: bo
     """Give a weight the variables that the module's recipe needs, and with `key` a stream of its own."""
     w, old = getattr(module, name), _variables(module, name)
     if key is not None:
-        setattr(module, _attribute(name, "keys"), KeyStream(key).train(module.training))
+        setattr(module, _attribute(name, "keys"), KeyStream(key, w.device).train(module.training))
     if old is not None:
         delattr(module, _attribute(name, "variables"))
     if isinstance(module.recipe, Recipe) and any(q.has_variables for q in adaptives(module.recipe).values()):

@@ -3,7 +3,7 @@
 A step's state arrives as a cotangent, so a recomputed forward pass sees what the first one saw.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,7 +29,9 @@ class Stepped(torch.nn.Module):
     def _open(self, device: torch.device) -> None:
         """Compiled code cannot run Python in its backward pass, so there the cotangent goes to this leaf."""
         with torch.inference_mode(False):
-            self._leaf = torch.zeros((), device=device).expand(self._size).requires_grad_()
+            self._leaf = (
+                torch.zeros((), dtype=torch.float32, device=device).expand(self._size).requires_grad_()
+            )
         self._leaf.register_post_accumulate_grad_hook(self._on_leaf)  # type: ignore[no-untyped-call]
 
     def _on_leaf(self, leaf: torch.Tensor) -> None:
@@ -38,18 +40,16 @@ class Stepped(torch.nn.Module):
             _backward(self, None, cotangent)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_leaf": None, "pending": {}}
+        return vars(self) | {"_leaf": self._leaf.new_zeros(()), "pending": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._open(torch.device("cpu"))
-        self._follow()
+        self._open(self._leaf.device)
 
-    def _follow(self) -> None:
-        """Keep the leaf on the device of the state."""
-        device = next((buffer.device for buffer in self.buffers()), self._leaf.device)
-        if device != self._leaf.device:
-            self._open(device)
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Stepped":
+        self._open(fn(self._leaf.new_zeros(())).device)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def inbox(self, *inputs: torch.Tensor) -> torch.Tensor | None:
         """Zeros whose cotangent comes to `receive` in any backward pass that reaches one of `inputs`.
@@ -62,7 +62,8 @@ class Stepped(torch.nn.Module):
             return self._leaf
         if in_function_transform():
             return None
-        self._follow()
+        if self._leaf.device != inputs[0].device:  # FSDP and accelerate move parameters one by one
+            self._open(inputs[0].device)
         self.clock.begin()
         zeros: torch.Tensor = _inbox(self, [*inputs, self._leaf])
         return zeros

@@ -25,7 +25,11 @@ def test_a_layer_steps_without_a_host_read_and_agrees_with_the_cpu(quantizer, gr
     on_cpu = mx.nn.convert(layer.bfloat16(), everywhere(quantizer), key=mx.random.key(0))
     on_npu = copy.deepcopy(on_cpu).npu()
     for counts in ([100, 0, 28], [7, 60, 50]):
-        x, dy, counts = torch.randn(128, 128).bfloat16(), torch.randn(128, 64).bfloat16(), torch.tensor(counts)
+        x, dy, counts = (
+            torch.randn(128, 128).bfloat16(),
+            torch.randn(128, 64).bfloat16(),
+            torch.tensor(counts),
+        )
         for model, device in ((on_cpu, "cpu"), (on_npu, "npu")):
             rows, cotangent, sizes = (value.to(device, copy=True) for value in (x, dy, counts))
             with cann.record() as calls:
