@@ -144,7 +144,7 @@ def test_quantize_many_equals_separate_calls(backend):
         ({"x": torch.ones(4, 32).numpy()}, TypeError, "must be a torch.Tensor"),
         ({"x": torch.ones(4, 32).to_sparse()}, TypeError, "dense tensor"),
         ({"x": torch.tensor(1.0)}, ValueError, "at least one dimension"),
-        ({"format": mx.e4m3}, TypeError, r"mx.Format\(element, 32\)"),
+        ({"format": mx.e4m3}, TypeError, r"mx.per_block\(element, 64\)"),
         ({"axis": -3}, ValueError, "axis must be from -2 to 1"),
         ({"axis": 1.0}, TypeError, "axis must be an integer"),
         ({"scale_rule": "ceil"}, ValueError, "'floor', 'round_up', 'even'"),
