@@ -62,7 +62,7 @@ def _training(
         with mx.nn.monitor(model, every=_EVERY) as log:
             if skip:  # spend step 0 on one token
                 with torch.no_grad():
-                    model[0].out(x[0, :1])
+                    model.get_submodule("0.out")(x[0, :1])
                 log.step()
             step()
         return log.rows()

@@ -111,7 +111,7 @@ def _grids(
 def _worst(grid: torch.Tensor, span: int) -> torch.Tensor:
     """Resampling would drop a lone bad step, so each cell takes the largest of `span` steps."""
     padded = torch.nn.functional.pad(grid, (0, -grid.shape[1] % span), value=math.nan)
-    runs = padded.unflatten(1, (-1, span))
+    runs = torch.unflatten(padded, 1, (-1, span))
     return runs.masked_fill(runs.isnan(), -math.inf).amax(-1).masked_fill(runs.isnan().all(-1), math.nan)
 
 
