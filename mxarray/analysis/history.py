@@ -73,7 +73,9 @@ def figure(rows: Sequence[Mapping[str, Any]], measure: str, subject: str) -> "Fi
     keys = [(_BLANK, "unquantized or not measured", cells.isnan()), (_BROKEN, "not finite", broken)]
     if handles := [patches.Patch(color=color, label=label) for color, label, used in keys if used.any()]:
         result.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
-    result.suptitle(f"{MEASURES[measure]} of {subject} (brighter is worse)")
+    result.suptitle(
+        f"{MEASURES[measure]} of {subject}" + (" (brighter is worse)" if measure == "snr" else "")
+    )
     return result
 
 
