@@ -1,5 +1,7 @@
 """What `mx.nn.monitor` adds to the training of a small transformer."""
 
+import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -45,8 +47,8 @@ class _Block(torch.nn.Module):
 
 def _training(
     options: harness.Options, recipe: mx.Recipe, mixture: bool, dtype: torch.dtype
-) -> dict[str, Callable[[], object]]:
-    """A step without the monitor, and the two kinds of step with it."""
+) -> tuple[torch.nn.Module, Callable[[], None]]:
+    """A model that has taken a step, and its step."""
     torch.manual_seed(0)
     width, layers = options.size(256), 1 if options.tiny else _LAYERS
     blocks = torch.nn.Sequential(*(_Block(width, mixture) for _ in range(layers)))
@@ -58,37 +60,40 @@ def _training(
         optimizer.step()
         optimizer.zero_grad()
 
-    def monitored(skip: bool) -> object:
-        with mx.nn.monitor(model, every=_EVERY) as log:
-            if skip:  # spend step 0 on one token
-                with torch.no_grad():
-                    model.get_submodule("0.out")(x[0, :1])
-                log.step()
-            step()
-        return log.rows()
+    with mx.nn.monitor(model):
+        step()
+    return model, step
 
-    return {"plain": step, "measured": lambda: monitored(False), "skipped": lambda: monitored(True)}
+
+def _row(options: harness.Options, name: str, mixture: bool, dtype: torch.dtype) -> list[str]:
+    """Two equal models take turns, for whole rounds of ten steps."""
+    (_, step), (model, twin) = (_training(options, getattr(mx.recipes, name), mixture, dtype) for _ in "ab")
+    plain, watched = [], []
+    with mx.nn.monitor(model, every=_EVERY) as log:
+        for _ in range(_EVERY * max(options.repeats // 3, 1)):
+            start = time.perf_counter()
+            step()
+            middle = time.perf_counter()
+            twin()
+            log.new_rows()
+            plain.append(middle - start)
+            watched.append(time.perf_counter() - middle)
+    skipped = [seconds for number, seconds in enumerate(watched) if number % _EVERY]
+    times = [harness.milliseconds(statistics.median(part)) for part in (plain, watched[::_EVERY], skipped)]
+    case = [f"{_EXPERTS} experts" if mixture else "dense", name, str(dtype).removeprefix("torch.")]
+    return [*case, *times, harness.at_most(sum(watched) / sum(plain), 1.1)]
 
 
 def measure(options: harness.Options) -> harness.Report:
-    rows = []
-    for mixture in (False, True):
-        for name in ("mxfp8", "nvfp4"):
-            for dtype in (torch.bfloat16, torch.float32):
-                seconds = options.time(**_training(options, getattr(mx.recipes, name), mixture, dtype))
-                plain, measured, skipped = seconds.values()
-                ratio = (measured + (_EVERY - 1) * skipped) / (_EVERY * plain)
-                case = [
-                    f"{_EXPERTS} experts" if mixture else "dense",
-                    name,
-                    str(dtype).removeprefix("torch."),
-                ]
-                times = map(harness.milliseconds, (plain, measured, skipped))
-                rows.append([*case, *times, harness.at_most(ratio, 1.1)])
     return harness.Report(
         "A step of 4 layers of width 256 on 16 x 128 tokens, with the monitor's rows read",
         ["model", "recipe", "dtype", "no monitor", "measured", "skipped", f"every={_EVERY}"],
-        rows,
+        [
+            _row(options, name, mixture, dtype)
+            for mixture in (False, True)
+            for name in ("mxfp8", "nvfp4")
+            for dtype in (torch.bfloat16, torch.float32)
+        ],
     )
 
 
