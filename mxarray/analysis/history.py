@@ -73,7 +73,9 @@ def figure(rows: Sequence[Mapping[str, Any]], measure: str, subject: str) -> "Fi
     keys = [(_BLANK, "unquantized or not measured", cells.isnan()), (_BROKEN, "not finite", broken)]
     if handles := [patches.Patch(color=color, label=label) for color, label, used in keys if used.any()]:
         result.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
-    result.suptitle(f"{MEASURES[measure]} of {subject} (brighter is worse)")
+    result.suptitle(
+        f"{MEASURES[measure]} of {subject}" + (" (brighter is worse)" if measure == "snr" else "")
+    )
     return result
 
 
@@ -111,7 +113,7 @@ def _grids(
 def _worst(grid: torch.Tensor, span: int) -> torch.Tensor:
     """Resampling would drop a lone bad step, so each cell takes the largest of `span` steps."""
     padded = torch.nn.functional.pad(grid, (0, -grid.shape[1] % span), value=math.nan)
-    runs = padded.unflatten(1, (-1, span))
+    runs = torch.unflatten(padded, 1, (-1, span))
     return runs.masked_fill(runs.isnan(), -math.inf).amax(-1).masked_fill(runs.isnan().all(-1), math.nan)
 
 
