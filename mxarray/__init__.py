@@ -67,8 +67,9 @@ from mxarray.training.plan import Plan
 from mxarray.training.prepared import PreparedWeight, prepare
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.transforms.custom_jvp import custom_jvp
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
+from mxarray.transforms.functional import grad, jit, jvp, stop_gradient, value_and_grad, vjp, vmap
 from mxarray.transforms.rules import index as _indexing
 from mxarray.transforms.rules import parts as _parts
 from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
@@ -109,6 +110,7 @@ __all__ = [
     "check_vjp",
     "clipped",
     "combine",
+    "custom_jvp",
     "custom_vjp",
     "dequantize",
     "dispatch",
@@ -131,6 +133,7 @@ __all__ = [
     "int6",
     "int8",
     "jit",
+    "jvp",
     "load",
     "matmul",
     "mla_prolog",

@@ -178,7 +178,7 @@ def _decoded(x: Operand) -> torch.Tensor:
 def _exchange_backward(plan: _Plan, quantizer: QuantizerLike, key: Any, _: None, g: torch.Tensor) -> Any:
     sent = g if quantizer is None else _quantized(g, plan.target.groups(g.device), quantizer, key)
     _check_sendable("distributed.combine", sent)
-    return (_decoded(_exchange(sent, plan.reversed())),)
+    return (_decoded(_rule(sent, plan.reversed(), None, None)),)
 
 
 _rule = custom_vjp(_exchange, nondiff_argnums=(1, 2, 3))

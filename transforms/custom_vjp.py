@@ -21,28 +21,32 @@ from mxarray.core.torch_internals import (
     tree_map,
     tree_unflatten,
 )
-from mxarray.transforms.autograd import apply_rules, carrier, is_value, is_wanted
+from mxarray.transforms.autograd import Rules, apply_rules, carrier, is_value, is_wanted
+from mxarray.transforms.linear import Sparse
 from mxarray.transforms.tracing import traceable
 
 T = TypeVar("T")
 Rule: TypeAlias = Callable[..., PyTree]
 
 
-class _Definition:
-    """A function and its rules."""
+class Definition:
+    """A function and its rules. `push(args, tangents)` gives the tangents of the output's leaves."""
 
     def __init__(
         self,
+        kind: str,
         function: Rule,
         nondiff: tuple[int, ...],
         rules: tuple[Rule, Rule] | None = None,
         needs_grad: bool = False,
+        push: Rule | None = None,
     ) -> None:
+        self.kind, self.push = kind, push
         self.function, self.nondiff, self.rules, self.needs_grad = function, nondiff, rules, needs_grad
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__name__", "custom_vjp").lstrip("_")
+        return getattr(self.function, "__name__", self.kind).lstrip("_")
 
     @functools.cached_property
     def signature(self) -> inspect.Signature | None:
@@ -52,23 +56,42 @@ class _Definition:
             return None
 
 
-class custom_vjp(Generic[T]):
+class CustomDerivative(Generic[T]):
+    """What `custom_vjp` and `custom_jvp` share."""
+
+    _KIND: str
+
+    def __init__(self, fn: Callable[..., T], nondiff_argnums: Sequence[int] = ()) -> None:
+        kind = self._KIND
+        if not callable(fn):
+            raise TypeError(f"{kind}: needs a function, got {describe(fn)}.")
+        if not isinstance(nondiff_argnums, Sequence):
+            raise TypeError(f"{kind}: nondiff_argnums must be a tuple, got {describe(nondiff_argnums)}.")
+        nondiff = sorted({as_int(kind, "each of nondiff_argnums", i) for i in nondiff_argnums})
+        # Dynamo in torch 2.9 cannot trace update_wrapper's own way of passing over a missing attribute.
+        present = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(fn, name)]
+        functools.update_wrapper(self, fn, present, updated=())
+        self._definition = Definition(kind, fn, tuple(nondiff))
+
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> T:
+        d = self._definition
+        if torch.compiler.is_dynamo_compiling() or is_exporting():
+            result: T = _call_in_graph(
+                d.kind, d.function, d.nondiff, d.rules, d.needs_grad, d.push, args, kwargs
+            )
+        else:
+            result = _call(d, args, kwargs)
+        return result
+
+
+class custom_vjp(CustomDerivative[T]):
     """A function whose gradient is a pair of rules, as in `jax.custom_vjp`.
 
     Arguments and results are pytrees. The arguments at `nondiff_argnums` get no cotangent and are
     handed to the backward rule. Tensors that the function captures get no gradient, so pass them in.
     """
 
-    def __init__(self, fn: Callable[..., T], nondiff_argnums: Sequence[int] = ()) -> None:
-        if not callable(fn):
-            raise TypeError(f"custom_vjp: needs a function, got {describe(fn)}.")
-        if not isinstance(nondiff_argnums, Sequence):
-            raise TypeError(f"custom_vjp: nondiff_argnums must be a tuple, got {describe(nondiff_argnums)}.")
-        nondiff = sorted({as_int("custom_vjp", "each of nondiff_argnums", i) for i in nondiff_argnums})
-        # Dynamo in torch 2.9 cannot trace update_wrapper's own way of passing over a missing attribute.
-        present = [name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(fn, name)]
-        functools.update_wrapper(self, fn, present, updated=())
-        self._definition = _Definition(fn, tuple(nondiff))
+    _KIND = "custom_vjp"
 
     def defvjp(self, fwd: Rule, bwd: Rule, needs_grad: bool = False) -> None:
         """Set the rules: `fwd(*args) -> (out, residuals)`, `bwd(*nondiff, residuals, cotangent) -> tuple`.
@@ -84,15 +107,7 @@ class custom_vjp(Generic[T]):
         if not isinstance(needs_grad, bool):
             raise TypeError(f"defvjp: needs_grad must be True or False, got {describe(needs_grad)}.")
         old = self._definition
-        self._definition = _Definition(old.function, old.nondiff, (fwd, bwd), needs_grad)
-
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> T:
-        d = self._definition
-        if torch.compiler.is_dynamo_compiling() or is_exporting():
-            result: T = _call_in_graph(d.function, d.nondiff, d.rules, d.needs_grad, args, kwargs)
-        else:
-            result = _call(d, args, kwargs)
-        return result
+        self._definition = Definition(old.kind, old.function, old.nondiff, (fwd, bwd), needs_grad)
 
 
 class _Slot(NamedTuple):
@@ -102,8 +117,13 @@ class _Slot(NamedTuple):
     wanted: bool
 
 
+def _slot(value: PyTree) -> _Slot:
+    has_shape = is_value(value) or carrier(value) is not None
+    return _Slot(value.shape if has_shape else None, is_wanted(value))
+
+
 def _positional(
-    definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    definition: Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
 ) -> tuple[PyTree, ...]:
     signature = definition.signature
     if signature is not None and (kwargs or len(args) < len(signature.parameters)):
@@ -116,7 +136,7 @@ def _positional(
         args, kwargs = bound.args, {name: value for name, value in bound.kwargs.items() if name in given}
     if kwargs:
         raise TypeError(
-            f"{definition.name}: the rules of a custom_vjp take arguments by position, but "
+            f"{definition.name}: the rules of a {definition.kind} take arguments by position, but "
             f"{', '.join(kwargs)} can only be a keyword. Make it a positional parameter."
         )
     if any(not 0 <= index < len(args) for index in definition.nondiff):
@@ -131,44 +151,43 @@ def _positional(
 _FLAT = frozenset([torch.Tensor, QuantizedTensor, torch.dtype, type(None), int])
 
 
-def _is_leaf(node: object) -> bool:
+def is_leaf(node: object) -> bool:
     return isinstance(node, (QuantizedTensor, Record))
 
 
 @traceable
 def _call_in_graph(
+    kind: str,
     function: Rule,
     nondiff: tuple[int, ...],
     rules: tuple[Rule, Rule] | None,
     needs_grad: bool,
+    push: Rule | None,
     args: PyTree,
     kwargs: PyTree,
 ) -> PyTree:
     """A definition made in compiled code is no object yet, so it enters the graph in pieces."""
-    return _call(_Definition(function, tuple(map(int, nondiff)), rules, needs_grad), args, kwargs)
+    return _call(Definition(kind, function, tuple(map(int, nondiff)), rules, needs_grad, push), args, kwargs)
 
 
-def _call(definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+def _call(definition: Definition, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
     name, nondiff = definition.name, definition.nondiff
     if definition.rules is None:
-        raise RuntimeError(f"{name}: this custom_vjp has no rules yet. Call .defvjp(fwd, bwd) first.")
+        fix = ".defvjp(fwd, bwd)" if definition.kind == "custom_vjp" else ".defjvp(jvp)"
+        raise RuntimeError(f"{name}: this {definition.kind} has no rules yet. Call {fix} first.")
     fwd, bwd = definition.rules
     args = _positional(definition, args, kwargs)
     if not (torch.is_grad_enabled() or in_forward_mode()):
         return definition.function(*args)
     if all(type(arg) in _FLAT and not is_wanted(arg) for arg in args):
         return definition.function(*args)
-    values, tree = tree_flatten(args, is_leaf=_is_leaf)
+    values, tree = tree_flatten(args, is_leaf=is_leaf)
     if not any(is_wanted(value) for value in values):
         return definition.function(*args)
 
-    def slot(value: PyTree) -> _Slot:
-        has_shape = is_value(value) or carrier(value) is not None
-        return _Slot(value.shape if has_shape else None, is_wanted(value))
-
     # By argument: the structure, and a slot for each leaf.
-    arguments = [tree_flatten(arg, is_leaf=_is_leaf) for arg in args]
-    layouts = [(spec, [slot(leaf) for leaf in leaves]) for leaves, spec in arguments]
+    arguments = [tree_flatten(arg, is_leaf=is_leaf) for arg in args]
+    layouts = [(spec, [_slot(leaf) for leaf in leaves]) for leaves, spec in arguments]
     differentiable = [index for index in range(len(args)) if index not in nondiff]
     needs = tuple(any(slot.wanted for slot in layouts[index][1]) for index in differentiable)
     prefix = (needs,) if definition.needs_grad else ()
@@ -178,7 +197,7 @@ def _call(definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, P
         pair = fwd(*prefix, *given)
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
-                f"{name}: the forward rule must return (output, residuals), got {_structure(pair)}. "
+                f"{name}: the forward rule must return (output, residuals), got {structure(pair)}. "
                 "Return `out, None` if it saves nothing."
             )
         return pair[0], ([given[index] for index in nondiff], pair[1])
@@ -188,7 +207,7 @@ def _call(definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, P
         if not isinstance(results, (tuple, list)) or len(results) != len(differentiable):
             raise TypeError(
                 f"{name}: the backward rule must return a tuple with one cotangent for each of its "
-                f"{len(differentiable)} differentiable arguments, got {_structure(results)}. "
+                f"{len(differentiable)} differentiable arguments, got {structure(results)}. "
                 "Use None for zero, and `(g,)` for a single one."
             )
         by_index = dict(zip(differentiable, results, strict=True))
@@ -200,17 +219,32 @@ def _call(definition: _Definition, args: tuple[PyTree, ...], kwargs: dict[str, P
             )
         ]
 
-    return apply_rules(name, forward, backward, values)
+    def push(leaves: list[PyTree], tangents: Sparse) -> Sparse:
+        found: Sparse = definition.push(tree_unflatten(leaves, tree), tangents) if definition.push else ()
+        return found
+
+    wanted = [slot.wanted and i not in nondiff for i, (_, slots) in enumerate(layouts) for slot in slots]
+    return apply_rules(Rules(name, forward, backward, push if definition.push else None), values, wanted)
 
 
-def _structure(tree: PyTree) -> str:
+def matched(subject: str, tangent: PyTree, primal: PyTree) -> Sparse:
+    """The leaves of `tangent`, checked against `primal`. Only a leaf that is not floating-point has None."""
+    leaves, spec = tree_flatten(primal, is_leaf=is_leaf)
+    slots = [_Slot(shape, shape is not None) for shape, _ in map(_slot, leaves)]
+    return [
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device) if found is None and slot.wanted else found
+        for x, slot, found in zip(leaves, slots, _checked(subject, tangent, spec, slots), strict=True)
+    ]
+
+
+def structure(tree: PyTree) -> str:
     def show(leaf: object) -> object:
         shape = leaf.shape if isinstance(leaf, (torch.Tensor, QuantizedTensor, _Slot)) else None
         if shape is None:
             return None if isinstance(leaf, _Slot) else leaf
         return f"{'QuantizedTensor' if is_value(leaf) else 'Tensor'}{list(shape)}"
 
-    return repr(tree_map(show, tree, is_leaf=lambda node: _is_leaf(node) or isinstance(node, _Slot)))
+    return repr(tree_map(show, tree, is_leaf=lambda node: is_leaf(node) or isinstance(node, _Slot)))
 
 
 def _is_slot(node: object) -> bool:
@@ -247,7 +281,7 @@ def _checked(
     if leaves is None or not all(map(_fits, slots, leaves)):
         raise TypeError(
             f"{subject} must be None or have its structure and shapes, in floating point: "
-            f"{_structure(expected)}, got {_structure(cotangent)}."
+            f"{structure(expected)}, got {structure(cotangent)}."
         )
     return [leaf if slot.wanted else None for slot, leaf in zip(slots, leaves, strict=True)]
 

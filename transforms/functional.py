@@ -1,6 +1,6 @@
 """JAX's function transforms, over torch.func and torch.compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from mxarray.core.layouts import ND
 from mxarray.core.tensor import QuantizedTensor, evolve, own_axes
 from mxarray.core.torch_internals import PyTree, tree_leaves, tree_map
 from mxarray.transforms.autograd import is_value, unlinked
+from mxarray.transforms.budget import with_own_budget
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,6 +53,17 @@ def _with_aux(operation: str, result: PyTree) -> tuple[PyTree, PyTree]:
     return result[0], result[1]
 
 
+def _tensors_of(tree: PyTree, box: list[PyTree]) -> list[torch.Tensor]:
+    """The part of `tree` that torch.func can return. All of it goes in `box`, for `_refilled`."""
+    box.append(tree)
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _refilled(box: list[PyTree], tensors: list[torch.Tensor]) -> PyTree:
+    rest = iter(tensors)
+    return tree_map(lambda leaf: next(rest) if isinstance(leaf, torch.Tensor) else leaf, box.pop())
+
+
 def _check_argnums(operation: str, chosen: tuple[int, ...], count: int) -> None:
     if not all([-count <= i < count for i in chosen]):
         raise ValueError(
@@ -71,22 +83,26 @@ def _value_and_grad(
     numbers = argnums if isinstance(argnums, (tuple, list)) else (argnums,)
     chosen = tuple([as_int(operation, subject, number) for number in numbers])
 
-    def scalar(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        result = fn(*args, **kwargs)
-        out = _with_aux(operation, result)[0] if has_aux else result
+    def scalar(result: PyTree, box: list[PyTree]) -> PyTree:
+        out, aux = _with_aux(operation, result) if has_aux else (result, None)
         if not (isinstance(out, torch.Tensor) and out.ndim == 0):
             raise TypeError(
                 f"{operation}: the function must return a scalar tensor, got {describe(out)}. Reduce it with "
                 ".sum(), use mx.vjp, or pass has_aux=True if it returns (scalar, aux)."
             )
-        return result
+        return (out, _tensors_of(aux, box)) if has_aux else out
 
     def evaluate(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         _check_argnums(operation, chosen, len(args))
         _check_sources(operation, [args[i] for i in chosen])
-        both = torch.func.grad_and_value(scalar, chosen[0] if is_single else chosen, has_aux)
+        box: list[PyTree] = []
+        both = torch.func.grad_and_value(
+            lambda *args, **kwargs: scalar(fn(*args, **kwargs), box),
+            chosen[0] if is_single else chosen,
+            has_aux,
+        )
         gradients, value = both(*args, **kwargs)
-        return value, gradients
+        return (value[0], _refilled(box, value[1])) if has_aux else value, gradients
 
     return evaluate
 
@@ -114,6 +130,30 @@ def grad(
     return evaluate
 
 
+def _carrier(value: PyTree) -> PyTree:
+    if not isinstance(value, QuantizedTensor):
+        return value
+    if value._link is None:
+        return value.data.new_zeros((), dtype=value.dtype).expand(value.shape)
+    return value._link
+
+
+def _on_carriers(
+    operation: str, fn: Callable[..., PyTree], has_aux: bool, box: list[PyTree]
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """`fn` with plain tensors for its output, and with the output itself beside the aux."""
+
+    def split(*args: PyTree) -> tuple[PyTree, PyTree]:
+        out, aux = _with_aux(operation, fn(*args)) if has_aux else (fn(*args), ())
+        return tree_map(_carrier, out, is_leaf=is_value), _tensors_of((stop_gradient(out), aux), box)
+
+    return split
+
+
+def _on_values(out: PyTree, carriers: PyTree) -> PyTree:
+    return tree_map(lambda v, c: evolve(v, _link=c) if is_value(v) else c, out, carriers, is_leaf=is_value)
+
+
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(out, pullback)` or `(out, pullback, aux)`. `pullback(cotangent)` returns one cotangent a primal.
 
@@ -121,21 +161,53 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     """
     _check_function("vjp", fn, has_aux)
     _check_sources("vjp", primals)
-
-    def carrier(value: PyTree) -> PyTree:
-        if not isinstance(value, QuantizedTensor):
-            return value
-        if value._link is None:
-            return value.data.new_zeros((), dtype=value.dtype).expand(value.shape)
-        return value._link
-
-    def split(*args: PyTree) -> tuple[PyTree, PyTree]:
-        out, aux = _with_aux("vjp", fn(*args)) if has_aux else (fn(*args), ())
-        return tree_map(carrier, out, is_leaf=is_value), (stop_gradient(out), aux)
-
-    carriers, pullback, (out, aux) = torch.func.vjp(split, *primals, has_aux=True)  # type: ignore[misc]
-    out = tree_map(lambda v, c: evolve(v, _link=c) if is_value(v) else c, out, carriers, is_leaf=is_value)
+    box: list[PyTree] = []
+    split = _on_carriers("vjp", fn, has_aux, box)
+    carriers, pullback, tensors = torch.func.vjp(split, *primals, has_aux=True)  # type: ignore[misc]
+    out, aux = _refilled(box, tensors)
+    out = _on_values(out, carriers)
     return (out, pullback, aux) if has_aux else (out, pullback)
+
+
+def _tangent_of(primal: PyTree, tangent: PyTree) -> PyTree:
+    if not isinstance(tangent, torch.Tensor) or (tangent.shape, tangent.dtype) != (
+        primal.shape,
+        primal.dtype,
+    ):
+        raise TypeError(
+            f"jvp: each tangent needs the shape and dtype of its primal, {describe(primal)}, got "
+            f"{describe(tangent)}. For a constant, pass zeros or let the function capture it."
+        )
+    return tangent
+
+
+def jvp(
+    fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`(out, tangent)` or `(out, tangent, aux)`: `fn(*primals)`, and its derivative along `tangents`.
+
+    `primals` and `tangents` are tuples of one structure. The tangent of a quantized output is a plain tensor
+    of its shape.
+    """
+    _check_function("jvp", fn, has_aux)
+    if not (isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))):
+        raise TypeError(
+            f"jvp: primals and tangents must be tuples, got {describe(primals)} and {describe(tangents)}. "
+            "For one argument, write (x,)."
+        )
+    _check_sources("jvp", primals)
+    try:
+        tangents = tree_map(_tangent_of, tuple(primals), tuple(tangents))
+    except ValueError as error:
+        raise TypeError(f"jvp: tangents must have the structure of primals. {error}") from None
+    # A tangent takes the strides of its primal.
+    primals = tree_map(lambda x: x.contiguous() if 0 in x.stride() else x, tuple(primals))
+    box: list[PyTree] = []
+    split = _on_carriers("jvp", fn, has_aux, box)
+    carriers, tangent, tensors = torch.func.jvp(split, primals, tangents, has_aux=True)  # type: ignore[misc]
+    out, aux = _refilled(box, tensors)
+    out = _on_values(out, carriers)
+    return (out, tangent, aux) if has_aux else (out, tangent)
 
 
 def _batch_position(name: str, axis: int, q: QuantizedTensor) -> int:
@@ -196,8 +268,25 @@ def _check_axes(name: str, axes: PyTree) -> None:
             )
 
 
+def _mapped(
+    fn: Callable[..., PyTree], in_dims: PyTree, out_axes: PyTree, args: PyTree, kwargs: PyTree
+) -> PyTree:
+    """Torch's generator gives each example its own numbers, as in a loop."""
+    if not isinstance(out_axes, int):
+        return torch.func.vmap(fn, in_dims, out_axes, randomness="different")(*args, **kwargs)
+    box: list[PyTree] = []
+
+    def tensors(*args: PyTree) -> list[torch.Tensor]:
+        return _tensors_of(fn(*args, **kwargs), box)
+
+    return _refilled(box, torch.func.vmap(tensors, in_dims, out_axes, randomness="different")(*args))
+
+
 def vmap(fn: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., T]:
-    """Map `fn` over an axis of its arguments. An axis of None shares that argument among the examples."""
+    """Map `fn` over an axis of its arguments. An axis of None shares that argument among the examples.
+
+    Each example draws its own numbers from torch's generator.
+    """
     _check_function("vmap", fn)
     _check_axes("in_axes", in_axes)
     _check_axes("out_axes", out_axes)
@@ -209,7 +298,7 @@ def vmap(fn: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0) -> Callable[
                 f"vmap: in_axes needs an entry for each of {len(args)} arguments, got {in_axes}."
             )
         in_dims = tuple([_in_dims(axis, arg) for axis, arg in zip(axes, args, strict=True)])
-        result: T = torch.func.vmap(fn, in_dims, out_axes)(*args, **kwargs)
+        result: T = _mapped(fn, in_dims, out_axes, args, kwargs)
         _check_out_axes(out_axes, result)
         return result
 
@@ -223,7 +312,7 @@ def jit(fn: Callable[P, T], **options: Any) -> Callable[P, T]:
     """
     _check_function("jit", fn)
     require_dynamo()
-    compiled: Callable[P, T] = torch.compile(fn, **{"fullgraph": True, **options})
+    compiled: Callable[P, T] = torch.compile(with_own_budget(fn), **{"fullgraph": True, **options})
     return compiled
 
 

@@ -1,7 +1,8 @@
 """Torch's private APIs, but for Dynamo's, which are in `dynamo_internals`."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -61,9 +62,32 @@ def join_spec(kind: object, context: object, children: Sequence[TreeSpec]) -> Tr
     return tree_flatten(0)[1] if kind is None else TreeSpec(kind, context, list(children))
 
 
+def _forward_levels() -> list[int]:
+    stack = _functorch.get_interpreter_stack() or ()
+    return [layer.level() for layer in stack if layer.key() == _functorch.TransformType.Jvp]
+
+
+def has_dual_level() -> bool:
+    """Whether a forward-mode derivative is being taken, even if it is paused inside an autograd Function."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    # A compiled graph enters the level without telling Python.
+    return torch._C._are_functorch_transforms_active() and bool(_forward_levels())
+
+
 def in_forward_mode() -> bool:
     """Whether tangents are being propagated, which `torch.no_grad` does not stop."""
-    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+    return has_dual_level() and torch._C._is_fwd_grad_enabled()
+
+
+def untracked() -> contextlib.AbstractContextManager[object]:
+    """`torch.no_grad`, which here stops tangents as well."""
+    if not in_forward_mode():
+        return torch.no_grad()
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.no_grad())
+    stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))
+    return stack
 
 
 def is_exporting() -> bool:
@@ -83,7 +107,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     """
     if not tensor.is_floating_point():
         return False
-    if in_forward_mode():  # It has no rule. Entering the autograd Function makes torch say so.
+    if in_forward_mode():  # The tangent of an outer level cannot be seen from here.
         return True
     if not torch.is_grad_enabled():
         return False
@@ -92,6 +116,62 @@ def is_tracked(tensor: torch.Tensor) -> bool:
             return False
         tensor = _functorch.get_unwrapped(tensor)
     return not is_exporting()  # an exported program holds only the forward pass
+
+
+def tracking_levels(*tensors: torch.Tensor) -> set[int]:
+    """The live reverse-mode transforms that track any of the tensors. Torch's own autograd is level 0."""
+    levels = set()
+    for tensor in tensors:
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            if tensor.requires_grad and _functorch.is_gradtrackingtensor(tensor):
+                levels.add(_functorch.maybe_get_level(tensor))
+            tensor = _functorch.get_unwrapped(tensor)
+        if tensor.requires_grad:
+            levels.add(0)
+    return {level for level in levels if level >= 0}
+
+
+def is_plain_autograd(*tensors: torch.Tensor) -> bool:
+    """Whether the tensors are of torch's own types, and no `torch.func` transform is running."""
+    return not torch._C._are_functorch_transforms_active() and all(type(t) in _PLAIN_TYPES for t in tensors)
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether there are values beneath any transforms, as there are not while compiling."""
+    return type(_unwrapped(tensor)) in _PLAIN_TYPES and not tensor.is_meta
+
+
+def gradient_handle(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that passes a cotangent of the shape of `tensor` on to it, without keeping it alive."""
+    handle: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # a view has a base
+    handle.data = tensor.new_empty(0)
+    return handle
+
+
+def top_graph_node(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
+    """The node that made `tensor`, if the innermost `torch.func` transform tracks it."""
+    return tensor.grad_fn if _functorch.maybe_get_level(tensor) == _functorch.current_level() else None
+
+
+def _without_level(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    own = _functorch.maybe_get_level(tensor)
+    if own > level and _functorch.is_batchedtensor(tensor):
+        inner = _without_level(_functorch.get_unwrapped(tensor), level)
+        return _functorch._add_batch_dim(inner, _functorch.maybe_get_bdim(tensor), own)
+    if level < 0:  # torch's own forward mode
+        return torch._unpack_dual(tensor, 0)[0]
+    return _functorch.get_unwrapped(tensor) if own == level else tensor
+
+
+@contextlib.contextmanager
+def outer_derivatives(saved: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
+    """For the `jvp` of an autograd Function, in which torch drops the tangents of enclosing levels too.
+
+    Turns those back on, and gives the saved tensors without the tangents of the level that is being served.
+    """
+    levels = _forward_levels()
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(len(levels) > 1):
+        yield [_without_level(tensor, levels[-1] if levels else -1) for tensor in saved]
 
 
 def is_concrete(*tensors: torch.Tensor) -> bool:
@@ -173,6 +253,33 @@ class Observer(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # spares the seconds that importing Dynamo takes
+
+
+class Taint(_python_dispatch.TorchDispatchMode):
+    """Follows which tensors depend on the values of `sources`. Calls `on_read` if Python reads one."""
+
+    def __init__(self, sources: Iterable[torch.Tensor], on_read: Callable[[], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._on_read = on_read
+        # Holding a tensor keeps its number from being used again.
+        self._tainted = {storage_id(tensor): tensor for tensor in sources}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def has(self, tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor) and storage_id(tensor) in self._tainted
+
+    def __torch_dispatch__(self, func: Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        reads_only_shape = name.startswith("new_") or name.endswith("_like")
+        if not reads_only_shape and any(map(self.has, tree_leaves((args, kwargs)))):
+            if torch.Tag.data_dependent_output in func.tags:
+                self._on_read()
+            self._tainted |= {storage_id(t): t for t in tree_leaves(result) if isinstance(t, torch.Tensor)}
+        return result
 
 
 def named_arguments(

@@ -4,10 +4,11 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import mxarray as mx
-from tests.transforms.helpers import close, jit, normal, pull, same, tracked, with_rules
+from tests.transforms.helpers import close, jit, normal, pull, same, tracked
 
 GROUPS = mx.Groups.from_counts([2, 0, 3])
 
@@ -188,32 +189,57 @@ def test_inference_mode(layer):
         close(mx.vmap(layer, (0, None))(x[None], w)[0], expected)
 
 
-@pytest.mark.parametrize("route", ["create_graph", "grad of grad", "grad of vmap of grad", "cotangent"])
-def test_a_second_derivative_raises(layer, route):
-    x, w, g = inputs()
-    first = mx.grad(loss_of(layer))
-    with pytest.raises(RuntimeError, match="second derivative"):
-        if route == "create_graph":
-            (dx,) = torch.autograd.grad(layer(x.requires_grad_(), w), x, g, create_graph=True)
-            (dx.sum() + x.sum()).backward()
-        elif route == "grad of grad":
-            mx.grad(lambda x: first(x, w, g).sum())(x)
-        elif route == "grad of vmap of grad":
-            mx.grad(lambda x: mx.vmap(first, (0, None, None))(x, w, g).sum())(x[None])
-        else:
-            mx.grad(lambda g: first(x, w, g).sum())(g)
+def first_derivatives(layer, g):
+    return mx.grad(lambda x, w: (layer(x, w).sin() * g).sum(), (0, 1))
 
 
-def test_a_mixed_second_derivative_raises(layer):
-    x, w, g = inputs()
-    with pytest.raises(RuntimeError, match="second derivative"):
-        mx.grad(lambda w: mx.grad(loss_of(layer))(x, w, g).sum())(w)
+def hvp_by_create_graph(layer, x, w, g, v):
+    x, w = tracked(x, w)
+    gradients = torch.autograd.grad((layer(x * 1, w * 1).sin() * g).sum(), (x, w), create_graph=True)
+    return torch.autograd.grad(gradients, (x, w), v)
 
 
-def test_a_second_derivative_raises_under_jit():
-    f = with_rules(torch.sin, lambda _, g: (7 * g,))
-    with pytest.raises(RuntimeError, match="second derivative"):
-        jit(mx.grad(mx.grad(lambda x: f(x))))(torch.ones(()))
+def hvp_by_grad(layer, x, w, g, v):
+    def along(x, w):
+        dx, dw = first_derivatives(layer, g)(x, w)
+        return (dx * v[0]).sum() + (dw * v[1]).sum()
+
+    return mx.grad(along, (0, 1))(x, w)
+
+
+def hvp_by_jvp(layer, x, w, g, v):
+    return mx.jvp(first_derivatives(layer, g), (x, w), v)[1]
+
+
+@pytest.mark.parametrize("reentrant", [None, False], ids=["plain", "checkpoint"])
+def test_create_graph_equals_grad_of_grad(layer, reentrant):
+    (x, w, g), v = inputs(), (normal(6, 32, seed=3), normal(3, 32, 4, seed=4))
+    wrapped = layer if reentrant is None else checkpointed(layer, reentrant)
+    all_close(hvp_by_create_graph(wrapped, x, w, g, v), hvp_by_grad(layer, x, w, g, v))
+
+
+@pytest.mark.parametrize("hvp", [hvp_by_grad, hvp_by_jvp])
+def test_second_derivatives_with_vmap_outside_and_inside(layer, hvp):
+    (x, w, g), v = inputs(2), (normal(2, 6, 32, seed=3), normal(2, 3, 32, 4, seed=4))
+    rows = [hvp(layer, x[i], w[i], g[i], (v[0][i], v[1][i])) for i in range(2)]
+    expected = [torch.stack(column) for column in zip(*rows, strict=True)]
+    all_close(mx.vmap(functools.partial(hvp, layer))(x, w, g, v), expected)
+    all_close(hvp(mx.vmap(layer), x, w, g, v), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hvp", [hvp_by_grad, hvp_by_jvp])
+def test_second_derivatives_under_jit(hvp):
+    (x, w, g), v = inputs(), (normal(6, 32, seed=3), normal(3, 32, 4, seed=4))
+    run = functools.partial(hvp, LAYERS["project"])
+    all_close(jit(run)(x, w, g, v), run(x, w, g, v))
+
+
+def test_create_graph_through_vmap_raises(layer):
+    x, w, _ = inputs(2)
+    (dx,) = torch.autograd.grad(mx.vmap(layer)(x.requires_grad_(), w).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="Take both derivatives with mx"):
+        (dx.sum() + x.sum()).backward()
 
 
 def test_a_stopped_gradient_may_be_used_in_a_loss(layer):
@@ -223,12 +249,14 @@ def test_a_stopped_gradient_may_be_used_in_a_loss(layer):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_forward_mode_raises(layer, mode):
-    x, w, _ = inputs()
-    with mode(), pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda x: layer(x, w), (x,), (x,))
-    with mode(), torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        layer(torch.autograd.forward_ad.make_dual(x, x), w)
+def test_forward_mode_is_the_transpose_of_reverse_mode(layer, mode):
+    (x, w, _), t = inputs(), normal(6, 32, seed=3)
+    pullback = mx.vjp(lambda x: layer(x, w), x)[1]
+    (expected,) = mx.vjp(lambda g: pullback(g)[0], normal(6, 4))[1](t)
+    with mode():
+        all_close(mx.jvp(lambda x: layer(x, w), (x,), (t,)), (layer(x, w), expected))
+    with mode(), forward_ad.dual_level():
+        close(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, t), w)).tangent, expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])

@@ -1,5 +1,7 @@
 """grad, vjp, vmap and stop_gradient on the library's own values."""
 
+import functools
+
 import pytest
 import torch
 
@@ -192,3 +194,50 @@ def test_a_mistake_is_refused_by_name(name):
 def test_a_transform_needs_a_function(name):
     with pytest.raises(TypeError, match=f"^{name}: needs a function"):
         getattr(mx, name)(X)
+
+
+@pytest.mark.parametrize("stage", [lambda f: f, mx.vmap, jit], ids=["eager", "vmap", "jit"])
+def test_aux_may_hold_anything(stage):
+    def loss(x):
+        return x.sum(), {"count": 3, "name": "text", "nothing": None, "twice": 2 * x}
+
+    x = normal(2, 3)
+    for run in (
+        lambda x: mx.grad(loss, has_aux=True)(x)[1],
+        lambda x: mx.value_and_grad(loss, has_aux=True)(x)[0][1],
+        lambda x: mx.vjp(loss, x, has_aux=True)[2],
+        lambda x: mx.jvp(loss, (x,), (x,), has_aux=True)[2],
+    ):
+        aux = stage(run)(x)
+        same(aux.pop("twice"), 2 * x)
+        assert aux == {"count": 3, "name": "text", "nothing": None}
+
+
+@pytest.mark.parametrize("transform", [mx.grad, mx.vmap, functools.partial, lambda f: lambda x: f(x)])
+def test_unrelated_functions_do_not_share_a_compile_budget(transform):
+    x = torch.tensor([0.3, 0.6])
+    for name in ("sin", "cos", "tan", "exp", "log", "sqrt", "tanh", "sinh", "cosh", "atan"):
+        function = transform(lambda x, operation=getattr(torch, name): operation(x).sum())  # noqa: B008
+        close(mx.jit(function, backend="eager")(x), function(x))
+
+
+def test_a_function_that_is_transformed_again_is_not_compiled_again():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for x in normal(3, 2):
+        same(mx.jit(mx.grad(lambda w, x=x: w @ x), backend=backend)(torch.ones(2)), x)
+    assert len(graphs) == 1
+
+
+def test_per_example_gradients_of_a_module_that_draws_keys():
+    layer = mx.nn.convert(torch.nn.Sequential(torch.nn.Linear(64, 32, bias=False)), mx.recipes.nvfp4)
+    weights, x, g = dict(layer.state_dict()), normal(32, 64), normal(32, 32, seed=1)
+    gradient = mx.grad(lambda weights, x: (torch.func.functional_call(layer, weights, x) * g).sum())
+    found = mx.vmap(gradient, (None, 0))(weights, torch.stack([x, x, -x]))["0.weight"]
+    assert not torch.equal(found[0], found[1])
+    for example, exact in zip(found, (g.mT @ x, g.mT @ x, -g.mT @ x), strict=True):
+        assert (example - exact).norm() < 0.25 * exact.norm()

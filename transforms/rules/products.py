@@ -112,8 +112,8 @@ def _matmul_fwd(needs: Needs, a: Operand, b: Operand, bias: Any, dtype: torch.dt
 def _summed_product(a: Operand, b: Operand, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     """`a @ b`, summed in float32 over the batch dimensions that `shape` was broadcast along."""
     if dense.result_shape(a, b) == tuple(shape):
-        return dense.matmul(a, b, None, dtype)
-    return dense.matmul(a, b, None, torch.float32).sum_to_size(shape).to(dtype)
+        return _matmul(a, b, None, dtype)
+    return _matmul(a, b, None, torch.float32).sum_to_size(shape).to(dtype)
 
 
 def _matmul_bwd(needs: Needs, _: torch.dtype, residuals: Any, g: torch.Tensor) -> tuple[Any, ...]:
@@ -173,10 +173,10 @@ def _grouped_bwd(
     a, b, a_dtype, b_dtype = residuals
     da = None
     if needs[0] and g.ndim == 2:
-        da = grouped.grouped_matmul(g, b.mT, groups, a_dtype)
+        da = _grouped_matmul(g, b.mT, groups, a_dtype)
     elif needs[0]:
-        da = grouped.grouped_matmul(b, g.mT, groups, a_dtype).mT
-    return da, grouped.grouped_matmul(a.mT, g, groups, b_dtype) if needs[1] else None
+        da = _grouped_matmul(b, g.mT, groups, a_dtype).mT
+    return da, _grouped_matmul(a.mT, g, groups, b_dtype) if needs[1] else None
 
 
 _grouped_matmul = custom_vjp(grouped.grouped_matmul, nondiff_argnums=(2, 3))

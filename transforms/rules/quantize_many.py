@@ -12,7 +12,8 @@ from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Quantizer, Request
 from mxarray.primitives.groups import groups_of_rows
-from mxarray.transforms.autograd import is_wanted
+from mxarray.transforms.autograd import is_wanted, straight_through
+from mxarray.transforms.replay import is_replaying
 from mxarray.transforms.rules.quantize import as_request, for_backend, run_requests, shortcut
 from mxarray.transforms.tracing import traceable
 
@@ -72,7 +73,7 @@ def quantize_many(
     }
     results = [next(by_flip[flip]) for flip in flips]
     for request, result in zip(wanted, results, strict=True):
-        if request.observer is not None:
+        if request.observer is not None and not is_replaying():
             request.observer(x, request, result, groups)
     rest = iter(results)
     return tuple([request if isinstance(request, Skipped) else next(rest) for request in requests])
@@ -103,4 +104,5 @@ def _call_function(x: torch.Tensor, request: Request, groups: Groups | None) -> 
             f"quantize: a quantizer function must return a tensor or a QuantizedTensor of its input's shape, "
             f"{tuple(x.shape)}, got {result if isinstance(result, QuantizedTensor) else describe(result)}."
         )
-    return result
+    # A rule passes the first derivative straight through a function, so the higher ones do too.
+    return straight_through(result, x) if is_replaying() else result

@@ -25,8 +25,8 @@ def apply_rotation(
     return _rotate(x, groups, rotation.sign_vector(key, x.device), axis, inverse)
 
 
-_rotate = custom_vjp(rotate, nondiff_argnums=(1, 2, 3, 4))
+_rotate: custom_vjp[torch.Tensor] = custom_vjp(rotate, nondiff_argnums=(1, 2, 3, 4))
 _rotate.defvjp(
     lambda *arguments: (rotate(*arguments), None),
-    lambda groups, signs, axis, inverse, _, g: (rotate(g, groups, signs, axis, not inverse),),
+    lambda groups, signs, axis, inverse, _, g: (_rotate(g, groups, signs, axis, not inverse),),
 )
