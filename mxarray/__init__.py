@@ -72,8 +72,9 @@ from mxarray.training.project import init, project
 from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.site import Site
 from mxarray.training.variables import Variables, advance
+from mxarray.transforms.custom_jvp import custom_jvp
 from mxarray.transforms.custom_vjp import custom_vjp
-from mxarray.transforms.functional import grad, jit, stop_gradient, value_and_grad, vjp, vmap
+from mxarray.transforms.functional import grad, jit, jvp, stop_gradient, value_and_grad, vjp, vmap
 from mxarray.transforms.rules import index as _indexing
 from mxarray.transforms.rules import parts as _parts
 from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
@@ -120,6 +121,7 @@ __all__ = [
     "check_vjp",
     "clipped",
     "combine",
+    "custom_jvp",
     "custom_vjp",
     "dequantize",
     "dispatch",
@@ -143,6 +145,7 @@ __all__ = [
     "int6",
     "int8",
     "jit",
+    "jvp",
     "load",
     "matmul",
     "mla_prolog",
