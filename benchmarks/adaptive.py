@@ -1,6 +1,7 @@
 """A training step with learned or delayed scales, against the same formats with measured ones."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,17 +13,19 @@ from mxarray.core.torch_internals import tree_leaves, tree_map
 E4M3, E5M2 = mx.per_tensor(mx.e4m3), mx.per_tensor(mx.e5m2)
 
 
+def _all_six(x: Any, dy: Any) -> mx.Recipe:
+    return mx.Recipe(mx.Dot(x, x), mx.Dot(dy, x), mx.Dot(x, dy))
+
+
 def _recipes() -> dict[str, tuple[mx.Recipe, mx.Recipe]]:
     """Each adaptive recipe, and its baseline."""
-    pairs = {}
-    for name, x, dy in (
-        ("FP8", E4M3, E5M2),
-        ("HiFloat8", mx.recipes.hif8.forward.lhs, mx.recipes.hif8.dgrad.lhs),
-    ):
-        pairs[f"Delayed {name}, all six"] = tuple(
-            mx.Recipe(mx.Dot(a, a), mx.Dot(b, a), mx.Dot(a, b))
-            for a, b in ((mx.Delayed(x), mx.Delayed(dy)), (x, dy))
-        )
+    pairs: dict[str, tuple[mx.Recipe, mx.Recipe]] = {}
+    formats: dict[str, tuple[Any, Any]] = {
+        "FP8": (E4M3, E5M2),
+        "HiFloat8": (mx.recipes.hif8.forward.lhs, mx.recipes.hif8.dgrad.lhs),
+    }
+    for name, (x, dy) in formats.items():
+        pairs[f"Delayed {name}, all six"] = _all_six(mx.Delayed(x), mx.Delayed(dy)), _all_six(x, dy)
     for name, x, w in (("INT4", mx.per_tensor(mx.int4), mx.per_axis(mx.int4)), ("MXFP4", mx.mxfp4, mx.mxfp4)):
         plain, learned = mx.Dot(x, w), mx.Dot(mx.Learned(x), mx.Learned(w))
         rest = mx.Dot(x, w), mx.Dot(x, x)

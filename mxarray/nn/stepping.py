@@ -32,7 +32,7 @@ class Stepped(torch.nn.Module):
             self._leaf = (
                 torch.zeros((), dtype=torch.float32, device=device).expand(self._size).requires_grad_()
             )
-        self._leaf.register_post_accumulate_grad_hook(self._on_leaf)  # type: ignore[no-untyped-call]
+        self._leaf.register_post_accumulate_grad_hook(self._on_leaf)
 
     def _on_leaf(self, leaf: torch.Tensor) -> None:
         cotangent, leaf.grad = leaf.grad, None

@@ -4,12 +4,13 @@ It sees `x` and `w` after the forward's rotation. With `requantize` it starts fr
 with `clip_mask` the values that were clipped get no gradient.
 """
 
+import warnings
 from typing import Any
 
 import torch
 
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Request
 from mxarray.training.clipping import clipped
 from mxarray.training.plan import Plan
@@ -17,6 +18,19 @@ from mxarray.training.recipe import Recipe
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.rules.quantize import dequantize
 from mxarray.transforms.rules.quantize_many import Prequantized, Skipped, quantize_many
+
+
+def _mask(x: torch.Tensor, q: Operand, request: Request) -> torch.Tensor | None:
+    if isinstance(q, QuantizedTensor):
+        return clipped(x, q)
+    if request.quantizer is not None:
+        warnings.warn(
+            "project: clip_mask needs the range of each scale, but a quantizer of the forward product "
+            "returned a plain tensor, so its gradient is not masked. Return the QuantizedTensor, or mask the "
+            "gradient in an mx.Adaptive.",
+            stacklevel=2,
+        )
+    return None
 
 
 def copies(
@@ -35,7 +49,7 @@ def copies(
         return tuple(None if result is None else result.mT for result in results)
     (x,) = quantize_many(x, [first.replace(quantizer=None, observer=None)], groups=groups)
     (q,) = quantize_many(x, [first.replace(rotation=None)], groups=groups)
-    mask = clipped(x, q) if masked and recipe.clip_mask and isinstance(q, QuantizedTensor) else None
+    mask = _mask(x, q, first) if masked and recipe.clip_mask else None
     if recipe.requantize and isinstance(second, Request):
         x = dequantize(q) if isinstance(q, QuantizedTensor) else q
     return q, *quantize_many(x, [second], groups=groups), mask
@@ -55,7 +69,7 @@ def _pulled_back(
     return request.rotation.inverse(g, request.axis, groups, request.rotation_key)
 
 
-def forward(x: torch.Tensor, w: torch.Tensor, groups: Groups | None, plan: Plan) -> Any:
+def forward(x: torch.Tensor, w: torch.Tensor | Prequantized, groups: Groups | None, plan: Plan) -> Any:
     w_k, w_n, w_mask = copies(w, plan.forward.rhs, plan.dgrad.rhs, None, plan.recipe, plan.wgrad.wanted)
     x_k, x_t, x_mask = copies(x, plan.forward.lhs, plan.wgrad.lhs, groups, plan.recipe, plan.dgrad.wanted)
     return plan.forward(x_k, w_k, groups), (x_t, w_n, x_mask, w_mask)

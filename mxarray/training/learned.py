@@ -50,7 +50,7 @@ class Learned(Adaptive):
         """Zero where the data says nothing yet."""
         format = self._quantizer.format
         mean = site.sum(x.detach().abs(), format) / site.count(x.device, format)
-        return (mean * (2 * self._high**0.5 / format.grid.max)).nan_to_num(0, 0)
+        return torch.nan_to_num(mean * (2 * self._high**0.5 / format.grid.max), 0, 0)
 
     def init(self, x: torch.Tensor, site: Site) -> tuple[Tensors, Tensors]:
         start = self._start(x, site)

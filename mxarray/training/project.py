@@ -1,5 +1,6 @@
 """A linear layer, dense or grouped, whose forward and backward products are quantized."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -15,7 +16,7 @@ from mxarray.core.keys import required_key
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.validation import check_same_device
 from mxarray.primitives.groups import groups_for
-from mxarray.training import adaptive_rule, following_rule, observing
+from mxarray.training import adaptive_rule, captures, following_rule, observing
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
@@ -115,10 +116,12 @@ def project(
         )
     rows, groups = _checked_rows("project", x, w, groups)
     plan, rule = _plan(x, w, recipe, key), rule or _rule_for(w, recipe)
-    if variables is None and not adaptives(recipe):
-        y = rule(rows, w, groups, plan)
-    else:
-        y = _adaptively(rule, rows, w, groups, plan, variables)
+    is_differentiated = plan.dgrad.wanted or plan.wgrad.wanted
+    with captures.watching(recipe, x, w, variables) if is_differentiated else contextlib.nullcontext():
+        if variables is None and not adaptives(recipe):
+            y = rule(rows, w, groups, plan)
+        else:
+            y = _adaptively(rule, rows, w, groups, plan, variables)
     return y if groups is not None else y.reshape(*x.shape[:-1], y.shape[-1])
 
 
@@ -134,7 +137,10 @@ def _adaptively(
     names = [name for name, place in PLACES.items() if not (is_prepared and place.role == "weight")]
     if rule is following_rule.project:  # a frozen layer
         check_variables("project", plan.recipe, variables, ["forward_lhs"])
-        return rule(x, w, groups, adaptive_rule.bound(plan, groups, variables))
+        y: torch.Tensor = following_rule.forward(x, w, groups, adaptive_rule.bound(plan, groups, variables))[
+            0
+        ]
+        return y
     check_variables("project", plan.recipe, variables, names)
     return adaptive_rule.project(rule, x, w, groups, plan, variables)
 
