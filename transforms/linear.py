@@ -16,20 +16,19 @@ _STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 
 
 def pulled(function: Callable[[Tensors], Sparse], point: Tensors, cotangents: Sparse) -> Tensors:
-    """The cotangents of `point`, from those of `function(point)`."""
-    used: list[torch.Tensor] = []
+    """The cotangents of `point`, from those of `function(point)`.
 
-    def results(*point: torch.Tensor) -> list[torch.Tensor]:
-        pairs = [
-            (r, g) for r, g in zip(function(point), cotangents, strict=True) if not (r is None or g is None)
-        ]
-        used.extend(g.to(r.dtype) for r, g in pairs)
-        return [r for r, _ in pairs] or [point[0].new_zeros(())]
+    Not by `torch.func.vjp`, whose pullback runs after its level has ended. Those cannot be nested.
+    """
+
+    def along(*point: torch.Tensor) -> torch.Tensor:
+        pairs = zip(function(point), cotangents, strict=True)
+        terms = [(r * g.to(r.dtype)).sum() for r, g in pairs if not (r is None or g is None)]
+        return sum(terms, point[0].new_zeros(()))
 
     if not point:
         return []
-    out, pullback = torch.func.vjp(results, *point)  # type: ignore[misc]
-    gradients: Tensors = pullback(used or [torch.zeros_like(out[0])])
+    gradients: Tensors = torch.func.grad(along, tuple(range(len(point))))(*point)
     return gradients
 
 

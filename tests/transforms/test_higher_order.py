@@ -212,7 +212,7 @@ def test_a_first_derivative_keeps_no_input_alive():
 
 def test_an_observer_does_not_see_the_rules_run_again():
     seen = []
-    token = observing.CURRENT.set(lambda name, *_: seen.append(name))
+    token = observing.CURRENT.set(lambda: lambda name, *_: seen.append(name))
     try:
         mx.jvp(mx.project, (normal(8, 32), normal(32, 4)), (normal(8, 32), normal(32, 4)))
     finally:
