@@ -7,6 +7,8 @@ import torch
 from torch._C import _functorch
 from torch.utils import _python_dispatch
 
+from mxarray.core.torch_internals import is_concrete
+
 
 def in_backward() -> bool:
     """Whether this thread is in a backward pass, as a checkpoint's recomputation is."""
@@ -48,3 +50,12 @@ def untracked(tensor: torch.Tensor) -> torch.Tensor:
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor if _functorch.is_batchedtensor(tensor) else tensor.detach()
+
+
+def is_known_false(mask: torch.Tensor) -> bool:
+    """Whether no value is true, if the host can tell at once and no tracer would miss the branch."""
+    if not mask.is_cpu or torch._C._len_torch_dispatch_stack():
+        return False
+    with unobserved():
+        values = untracked(mask)
+        return is_concrete(values) and not values.any()

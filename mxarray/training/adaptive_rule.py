@@ -101,9 +101,11 @@ class _Pass(NamedTuple):
             stop_gradient((self.variables.params, self.variables.state)),
         )
         q, pullback = vjp(lambda own: _applied(quantizer, x, own, state[name], site)[0], params[name])
-        values = dequantize(stop_gradient(q)) if isinstance(q, QuantizedTensor) else q.detach()
-        (gradients,) = pullback(values - x)
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        error = dequantize(stop_gradient(q)).sub_(x) if isinstance(q, QuantizedTensor) else q.detach() - x
+        (gradients,) = pullback(error)
+        wide = x.float() if x.dtype == torch.float16 else x  # its norm could overflow
+        axis = -2 if site.role == "weight" and x.stride(-2) < x.stride(-1) else -1
+        norms = torch.linalg.vector_norm(wide, dim=axis, keepdim=True).float()
         energy = Site(site.role, site.axis, None, norms.shape, self.groups).sum(norms * norms)
         return {entry: (g / by_expert(energy, g)).nan_to_num(0, 0, 0) for entry, g in gradients.items()}
 

@@ -7,11 +7,11 @@ import attrs
 import torch
 
 from mxarray.core import blocks, row_indices
+from mxarray.core.autograd_internals import is_known_false
 from mxarray.core.errors import describe
 from mxarray.core.geometry import WHOLE, Extent, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor
-from mxarray.core.torch_internals import is_concrete
 from mxarray.formats import Format, Quantizer
 from mxarray.transforms.rules.quantize import quantize, quantize_with_amax
 
@@ -146,7 +146,7 @@ class Site:
         """
         if self._tokens is not None:
             condition = condition & by_expert(self._tokens.counts > 0, condition)
-        if condition.is_cpu and is_concrete(condition) and not condition.any():
+        if is_known_false(condition):
             return other
         return torch.where(condition, compute(), other)
 
