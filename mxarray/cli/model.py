@@ -14,7 +14,8 @@ import mxarray as mx
 from mxarray.cli import devices, measures
 from mxarray.cli.arguments import CommandError
 from mxarray.core.torch_internals import tree_map
-from mxarray.nn import conversion, experts
+from mxarray.nn import selection
+from mxarray.nn.weights import is_experts
 
 _WINDOW = 512
 _AS_LOADED = "transformers"
@@ -98,12 +99,12 @@ def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.
 def _layers(model: Any, include: list[str] | None) -> list[str]:
     """By default the experts, or in a dense model every linear layer but the output head."""
     try:
-        names = conversion.selected(model, include or "*", ())
+        names = selection.selected(model, include or "*", ())
     except ValueError as error:
         raise CommandError(str(error).replace("nn.convert: include=", "--include ")) from error
     if include:
         return names
-    routed = [name for name in names if experts.is_experts(model.get_submodule(name))]
+    routed = [name for name in names if is_experts(model.get_submodule(name))]
     names = routed or [
         name for name in names if model.get_submodule(name) is not model.get_output_embeddings()
     ]
@@ -171,7 +172,7 @@ def _layer_snr(layer: torch.nn.Module, call: _LayerCall, device: torch.device, d
 def _placed(model: torch.nn.Module, device: torch.device) -> tuple[torch.nn.Module, str]:
     """The unquantized model on an accelerator, and what runs it."""
     model = model.to(device)
-    routed = [glob.escape(name) for name, module in model.named_modules() if experts.is_experts(module)]
+    routed = [glob.escape(name) for name, module in model.named_modules() if is_experts(module)]
     if device.type != "npu" or not routed:
         return model, _AS_LOADED
     # transformers would call torch._grouped_mm, which an Ascend does not have.

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -312,3 +314,37 @@ def in_function_transform() -> bool:
 def after_backward(function: Callable[[], None]) -> None:
     """Call `function` at the end of the backward pass that this thread is in."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[object]:
+    """Within it, tensor subclasses are plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[return-value]
+
+
+def function_name(func: Any) -> str:
+    """The name of the function, or of the attribute such as `mT`, that `__torch_function__` got."""
+    name: str = func.__name__
+    return str(func.__self__.__name__) if name == "__get__" else name
+
+
+def writes_in_place(func: Any) -> bool:
+    name: str = func.__name__
+    if name.startswith("__"):
+        return name in (
+            "__set__",
+            "__setitem__",
+            "__iadd__",
+            "__isub__",
+            "__imul__",
+            "__idiv__",
+            "__itruediv__",
+        )
+    return name.endswith("_") and name != "requires_grad_"
+
+
+@functools.cache
+def multi_head_attention_body() -> Callable[..., Any]:
+    """`multi_head_attention_forward`, such that it hands a tensor subclass on to the operations within it."""
+    function: Any = torch.nn.functional.multi_head_attention_forward
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)

@@ -1,8 +1,9 @@
 """Modules over `mx.project`, and the conversion of existing models."""
 
 from mxarray.nn.conversion import convert
+from mxarray.nn.coverage import summary
 from mxarray.nn.linear import GroupedLinear, Linear
 from mxarray.nn.monitoring import monitor
 from mxarray.nn.stepping import share_state
 
-__all__ = ["GroupedLinear", "Linear", "convert", "monitor", "share_state"]
+__all__ = ["GroupedLinear", "Linear", "convert", "monitor", "share_state", "summary"]

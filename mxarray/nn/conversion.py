@@ -1,113 +1,128 @@
 """Giving a whole model a recipe."""
 
-import copy
+import contextlib
 import functools
 import inspect
-import itertools
 import zlib
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from mxarray import random
 from mxarray.core.errors import check_flag, describe
 from mxarray.core.keys import check_key
-from mxarray.nn import experts, projecting, stepping
-from mxarray.nn.linear import GroupedLinear, Linear
+from mxarray.core.tensor import Operand
+from mxarray.nn import copying, experts, guarding, projecting, selection, sharded, stepping
+from mxarray.nn.linear import Conv1D, Linear
+from mxarray.nn.packed import Packed
 from mxarray.nn.projecting import Rule
+from mxarray.nn.selection import NAME, Choice, Patterns, Rules
+from mxarray.nn.weights import Slot, Weight, held, is_experts, is_float, slots_of
 from mxarray.training.recipe import Recipe
 
 M = TypeVar("M", bound=torch.nn.Module)
-Patterns = str | Sequence[str]
-Rules = Rule | Mapping[str, Rule | None]
 
-_NAME = "nn.convert"
-
-
-def _is_convertible(module: torch.nn.Module) -> bool:
-    """Not subclasses of `torch.nn.Linear`: their forward may do more, or never be called."""
-    return type(module) in (torch.nn.Linear, Linear, GroupedLinear) or experts.is_experts(module)
+_NATIVE: dict[str, type[guarding.Guarded]] = {
+    "torch.nn.modules.linear.Linear": Linear,
+    "transformers.pytorch_utils.Conv1D": Conv1D,
+}
 
 
-def _matches(option: str, patterns: Patterns, names: list[str]) -> set[str]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    if not isinstance(patterns, (list, tuple)) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(
-            f"{_NAME}: {option} must be a glob pattern or a list of them, got {describe(patterns)}."
-        )
-    found = [{name for name in names if fnmatchcase(name, pattern)} for pattern in patterns]
-    for pattern, matched in zip(patterns, found, strict=True):
-        if not matched:
-            raise ValueError(
-                f"{_NAME}: {option}={pattern!r} matches none of the model's {len(names)} linear layers and "
-                f"transformers experts. A pattern covers a whole name, and the first are {names[:8]}."
-            )
-    return set().union(*found)
-
-
-def selected(model: torch.nn.Module, include: Patterns, exclude: Patterns) -> list[str]:
-    """The names of the modules that `convert` would change."""
-    names = [name for name, module in model.named_modules(remove_duplicate=False) if _is_convertible(module)]
-    chosen = _matches("include", include, names) - _matches("exclude", exclude, names)
-    if not chosen:
-        raise ValueError(f"{_NAME}: include={include!r} with exclude={exclude!r} leaves nothing to convert.")
-    return [name for name in names if name in chosen]
-
-
-def _adopt(name: str, module: Any, recipe: Rule, frozen: bool, key: torch.Tensor | None) -> None:
-    is_experts = experts.is_experts(module)
-    weights = experts.weight_names(module) if is_experts else ("weight",)
-    for weight in weights:
-        if (
-            not isinstance(found := getattr(module, weight), torch.Tensor)
-            or not found.is_floating_point()
-            or found.itemsize < 2
-        ):
-            raise ValueError(
-                f"{_NAME}: {name}.{weight} is already quantized. Convert the model that it came from."
-            )
-    if frozen and not isinstance(recipe, Recipe):
-        raise ValueError(
-            f"{_NAME}: frozen=True needs a recipe that says how to pack the weight, but {name} has a "
-            "function. Give it an mx.Recipe, or leave out frozen."
-        )
+def _adopt(name: str, module: Any, rule: Rule, slots: tuple[Slot, ...]) -> None:
     if isinstance(getattr(module, "recipe", None), torch.nn.Module):
         del module.recipe
-    if is_experts:
-        experts.adopt(module, recipe)
-    else:
-        module.__class__, module.recipe = GroupedLinear if type(module) is GroupedLinear else Linear, recipe
-    stored_nk = not (is_experts and module.is_transposed)
-    for weight in weights:
-        # By name, so that a layer's draws do not depend on which others are converted.
-        own = None if key is None else random.fold_in(key, zlib.crc32(f"{name}.{weight}".encode()))
-        projecting.equip(module, weight, own, stored_nk)
-        if frozen:
-            projecting.freeze(module, weight, module.recipe, stored_nk)
+    if is_experts(module):
+        experts.adopt(module)
+    guarding.guard(module, slots, _NATIVE)
+    module.recipe, module._mxarray_name = rule, name
 
 
-def _rules(recipe: Rules, names: list[str]) -> dict[str, Rule]:
-    """The rule of each of these layers that gets one."""
-    if not isinstance(recipe, Mapping):
-        projecting.check_rule(_NAME, recipe)
-        return dict.fromkeys(names, recipe)
-    rules: dict[str, Rule | None] = {}
-    for pattern, rule in recipe.items():
-        if rule is not None:
-            projecting.check_rule(_NAME, rule)
-        matched = _matches("a key of recipe", [pattern], names)
-        if matched <= rules.keys():
-            raise ValueError(
-                f"{_NAME}: the first pattern that matches a layer wins, and earlier ones took all that "
-                f"{pattern!r} matches. Put it before them."
-            )
-        rules = dict.fromkeys(matched, rule) | rules
-    chosen = {name: rule for name in names if (rule := rules.get(name)) is not None}
-    if not chosen:
-        raise ValueError(f"{_NAME}: the patterns {list(recipe)} leave nothing to convert.")
-    return chosen
+def _check(weight: Weight, rule: Rule, frozen: bool) -> None:
+    w, name = weight.held, weight.name
+    if not is_float(w.value if isinstance(w, Packed) else w):
+        raise ValueError(f"{NAME}: {name} is already quantized. Convert the model that it came from.")
+    if frozen and not isinstance(rule, Recipe):
+        raise ValueError(
+            f"{NAME}: frozen=True needs a recipe that says how to pack the weight, but {weight.layer} has a "
+            "function. Give it an mx.Recipe, or leave out frozen."
+        )
+    if frozen and sharded.is_sharded(w):
+        raise ValueError(
+            f"{NAME}: frozen=True needs whole weights, but {name} is a DTensor. Leave out frozen."
+        )
+
+
+def _thaw(module: torch.nn.Module, slot: Slot) -> None:
+    """A frozen weight that is held in floating point, as after merging an adapter, is a parameter again."""
+    if isinstance(w := held(module, slot.attribute), Packed):
+        delattr(module, slot.attribute)
+        setattr(module, slot.attribute, torch.nn.Parameter(slot.as_stored(w.decoded()).contiguous()))
+
+
+def _freeze(module: Any, slot: Slot) -> None:
+    """A weight that is computed from other parameters is packed as it is now, and they are dropped."""
+    name, utils = slot.attribute, torch.nn.utils
+    if utils.parametrize.is_parametrized(module, name):
+        w = held(module, name).detach()
+        module.parametrizations[name] = utils.parametrize.ParametrizationList([torch.nn.Identity()], w)
+        utils.parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+    for number, hook in list(module._forward_pre_hooks.items()):  # weight_norm, spectral_norm and pruning
+        if name in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None)):
+            copying.snapshot(module)
+            hook.remove(module)
+            del module._forward_pre_hooks[number]
+    projecting.freeze(module, slot)
+
+
+def _with_weights(module: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Within it, weights that accelerate has offloaded are present."""
+    if not hasattr(module, "_hf_hook"):
+        return contextlib.nullcontext()
+    from accelerate.utils import align_module_device
+
+    return align_module_device(module)  # type: ignore[no-any-return]
+
+
+def _with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choice]:
+    """Packing a weight, or giving it variables, needs its summed axis before any product has shown it."""
+    unknown = [
+        name
+        for name, (rule, slots) in chosen.items()
+        if (frozen or projecting.needs_variables(rule)) and any(slot.stored_nk is None for slot in slots)
+    ]
+    message = (
+        f"the weights of {selection.listed(unknown)} stay unquantized, because frozen layers and adaptive "
+        "quantizers must know which axis a product sums. Convert the model without those first, run the "
+        "result once, and then convert that."
+    )
+    if len(unknown) == len(chosen):
+        raise ValueError(f"{NAME}: {message}")
+    if unknown:
+        selection.warn(message)
+    return {name: choice for name, choice in chosen.items() if name not in unknown}
+
+
+def _refuse_saving(*_: object, **__: object) -> NoReturn:
+    raise TypeError(
+        "save_pretrained: transformers cannot write frozen weights. Call mx.nn.save_pretrained(model, "
+        "folder) for a checkpoint that servers load, or mx.save(path, model.state_dict())."
+    )
+
+
+def install(model: torch.nn.Module, weight: Weight, value: Operand, recipe: Recipe, key: Any = None) -> None:
+    """In place, make one weight a frozen one that holds `value [..., K, N]`, rotated with `key` if at all.
+
+    The weight may be on the meta device. Do this for every weight of its module.
+    """
+    module, slot = weight.module, weight.slot
+    _adopt(weight.layer, module, recipe, slots_of(module))
+    stand_in = torch.zeros((), dtype=value.dtype, device=value.device).expand(weight.held.shape)
+    delattr(module, slot.attribute)
+    setattr(module, slot.attribute, torch.nn.Parameter(stand_in))
+    projecting.equip(module, slot)
+    projecting.freeze(module, slot, value, key)
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_saving
 
 
 def _save_as_held(model: Any) -> None:
@@ -131,25 +146,46 @@ def convert(
     `recipe` is a `Recipe`, a function `(x, w, groups, key)`, or a dict from patterns to either. There the
     first match wins, and a layer with None or without a match stays as it is.
 
-    `include` and `exclude` are glob patterns over the names of linear layers and of transformers' experts
-    modules. Each must match something. The state dict keeps its keys, unless `frozen` replaces those
-    layers' weights by their packed form, for inference. It gains the variables of adaptive quantizers.
+    `include` and `exclude` are glob patterns over the names of layers. Each must match something, and a
+    weight that matches and stays unquantized gives a warning. The state dict keeps its keys, and gains the
+    variables of adaptive quantizers. `frozen` replaces the chosen weights by their packed form, for
+    inference, and then the copy shares nothing that can change.
 
     With `key`, the layers draw from streams of their own, which are in the state dict, and not from torch's
     generator.
     """
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"{_NAME}: model must be a torch.nn.Module, got {describe(model)}.")
-    check_flag(_NAME, "frozen", frozen)
+        raise TypeError(f"{NAME}: model must be a torch.nn.Module, got {describe(model)}.")
+    check_flag(NAME, "frozen", frozen)
     if key is not None:
-        check_key(_NAME, key)
-    rules = _rules(recipe, selected(model, include, exclude))
-    packed = [module.value for module in model.modules() if isinstance(module, projecting.Packed)]
-    result = copy.deepcopy(
-        model, {id(part): part for part in itertools.chain(model.parameters(), model.buffers(), packed)}
-    )
-    for module, name in {result.get_submodule(name): name for name in rules}.items():
-        _adopt(name, module, rules[name], frozen, key)
+        check_key(NAME, key)
+    chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
+    weights = [
+        Weight(name, model.get_submodule(name), slot) for name in chosen for slot in chosen[name].slots
+    ]
+    for weight in weights:
+        _check(weight, chosen[weight.layer].rule, frozen)
+    parameters = {
+        id(weight.module._parameters.get(weight.slot.attribute, weight)): weight.name for weight in weights
+    }
+    result = copying.copied(model, parameters)
+    for module, name in {result.get_submodule(name): name for name in chosen}.items():
+        _adopt(name, module, *chosen[name])
+        with _with_weights(module):
+            for slot in chosen[name].slots:
+                _thaw(module, slot)
+                # By name, so that a layer's draws do not depend on which others are converted.
+                number = zlib.crc32(f"{name}.{slot.attribute}".encode())
+                projecting.equip(module, slot, None if key is None else random.fold_in(key, number))
+                if frozen:
+                    _freeze(module, slot)
+    for module in result.modules():
+        if isinstance(module, torch.nn.TransformerEncoder):  # its layers would be given nested tensors
+            module.use_nested_tensor = False
+    if frozen:
+        copying.snapshot(result)
     if stepping.one_clock(result, like=model).members:
         _save_as_held(result)
+    if hasattr(result, "save_pretrained") and any(isinstance(module, Packed) for module in result.modules()):
+        vars(result)["save_pretrained"] = _refuse_saving
     return result

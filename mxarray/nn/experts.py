@@ -1,7 +1,6 @@
 """mxarray as an implementation in transformers' experts interface."""
 
 import copy
-import functools
 import inspect
 from typing import Any
 
@@ -9,32 +8,22 @@ import torch
 
 from mxarray.core import row_indices
 from mxarray.nn import projecting
-from mxarray.nn.linear import recipe_repr
+from mxarray.nn.weights import Slot, slots_of
 from mxarray.routing import combine, dispatch
 
 _IMPLEMENTATION = "mxarray"
-
-
-def is_experts(module: torch.nn.Module) -> bool:
-    return all(
-        hasattr(module, name) for name in ("config", "has_gate", "is_transposed", "down_proj", "_apply_gate")
-    )
-
-
-def weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     rows, routing = dispatch(hidden_states, top_k_index, module.num_experts)
-    groups, (up, down) = routing.groups, weight_names(module)
+    groups, (up, down) = routing.groups, slots_of(module)
 
-    def layer(x: torch.Tensor, name: str) -> torch.Tensor:
-        y = projecting.apply(module, name, x, groups, not module.is_transposed)
+    def layer(x: torch.Tensor, slot: Slot) -> torch.Tensor:
+        y = projecting.apply(module, slot, x, groups)
         return projecting.add_group_bias(
-            y, getattr(module, f"{name}_bias") if module.has_bias else None, groups
+            y, getattr(module, f"{slot.attribute}_bias") if module.has_bias else None, groups
         )
 
     rows = layer(rows, up)
@@ -68,16 +57,8 @@ class _Registration:
         return _Registration, ()
 
 
-def _extra_repr(module: Any) -> str:
-    return recipe_repr(module.recipe)
-
-
-def adopt(module: Any, recipe: projecting.Rule) -> None:
+def adopt(module: Any) -> None:
     """The module gets a configuration of its own, so that the model's other experts keep their way."""
-    module._mxarray_registration, module.recipe, module.config = (
-        _Registration(),
-        recipe,
-        copy.deepcopy(module.config),
-    )
+    module._mxarray_registration, module.config = _Registration(), copy.deepcopy(module.config)
+    vars(module).pop("extra_repr", None)  # a pickle of format version 1 has its own
     module.config._experts_implementation = _IMPLEMENTATION
-    module.extra_repr = functools.partial(_extra_repr, module)

@@ -1,26 +1,34 @@
 """Linear layers over `mx.project`."""
 
+from typing import Any
+
 import torch
 
 from mxarray import recipes
 from mxarray.core.errors import as_int
 from mxarray.core.groups import Groups
 from mxarray.nn import projecting
-from mxarray.training.recipe import Recipe
+from mxarray.nn.guarding import Guarded, guarded
+from mxarray.nn.weights import WEIGHT
 
 
 def recipe_repr(recipe: projecting.Rule) -> str:
-    if not isinstance(recipe, Recipe):
-        return f"recipe={getattr(recipe, '__name__', type(recipe).__name__)}"
-    name = next((name for name in recipes.__all__ if getattr(recipes, name) == recipe), "custom")
-    return f"recipe={name}"
+    """Pickles of format version 1 name this function."""
+    return f"recipe={projecting.rule_name(recipe)}"
 
 
-class Linear(torch.nn.Linear):
+def _biased(y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+class Linear(Guarded, torch.nn.Linear):
     """`torch.nn.Linear` whose forward and backward products are quantized by `recipe`.
 
     `recipe` may also be a function `(x, w, groups, key)` that gives the product of `x [T, K]` and `w [K, N]`.
     """
+
+    _mxarray_slots = (WEIGHT,)
+    weight = guarded("weight")  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -35,18 +43,29 @@ class Linear(torch.nn.Linear):
         projecting.check_rule("nn.Linear", recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = recipe
-        projecting.equip(self, "weight")
+        projecting.equip(self, WEIGHT)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        y = projecting.apply(self, "weight", input, None)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {recipe_repr(self.recipe)}"
+        return _biased(projecting.apply(self, WEIGHT, input, None), self.bias)
 
 
-class GroupedLinear(torch.nn.Module):
+class Conv1D(Guarded):
+    """The forward of transformers' layer of this name, a linear layer whose weight is `[in, out]`."""
+
+    bias: torch.Tensor
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _biased(projecting.apply(self, self._mxarray_slots[0], x, None), self.bias)
+
+    def __repr__(self) -> str:
+        return f"Conv1D(nf={self.nf}, nx={self.nx}, {self.extra_repr()})"
+
+
+class GroupedLinear(Guarded):
     """One linear layer for each of `num_groups` groups of rows. The weight is `[G, out, in]`."""
+
+    _mxarray_slots = (WEIGHT,)
+    weight: Any = guarded("weight")
 
     def __init__(
         self,
@@ -74,7 +93,7 @@ class GroupedLinear(torch.nn.Module):
             "bias", torch.nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None
         )
         self.reset_parameters()
-        projecting.equip(self, "weight")
+        projecting.equip(self, WEIGHT)
 
     bias: torch.nn.Parameter | None
 
@@ -89,8 +108,8 @@ class GroupedLinear(torch.nn.Module):
             raise TypeError(
                 "nn.GroupedLinear: groups must be an mx.Groups. Use mx.Groups.from_counts or mx.dispatch."
             )
-        return projecting.add_group_bias(projecting.apply(self, "weight", x, groups), self.bias, groups)
+        return projecting.add_group_bias(projecting.apply(self, WEIGHT, x, groups), self.bias, groups)
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {recipe_repr(self.recipe)}"
+        return f"{sizes}, bias={self.bias is not None}, {super().extra_repr()}"

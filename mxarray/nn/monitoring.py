@@ -18,10 +18,9 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import is_concrete, tree_flatten, tree_unflatten
 from mxarray.formats import Request
-from mxarray.nn import experts
-from mxarray.nn.linear import GroupedLinear, Linear
 from mxarray.nn.monitor_log import OPERANDS, Call, Label, Log
 from mxarray.nn.monitor_steps import Steps
+from mxarray.nn.weights import held, weights_of
 from mxarray.training import observing
 from mxarray.transforms.autograd import unlinked
 
@@ -36,11 +35,9 @@ Layers = dict[torch.nn.Module, dict[str, str]]
 
 def _layers(model: torch.nn.Module) -> Layers:
     layers: Layers = {}
-    for name, module in model.named_modules():
-        if isinstance(module, (Linear, GroupedLinear)):
-            layers[module] = {"weight": name or type(module).__name__}
-        elif experts.is_experts(module) and hasattr(module, "recipe"):
-            layers[module] = {w: f"{name}.{w}" if name else w for w in experts.weight_names(module)}
+    for weight in weights_of(model):
+        if weight.rule is not None:
+            layers.setdefault(weight.module, {})[weight.slot.attribute] = weight.label
     if not layers:
         raise ValueError(
             f"{_NAME}: needs a model with quantized layers, got a {type(model).__name__} with none. "
@@ -77,7 +74,7 @@ class _Monitor:
             return None
         if autograd.in_backward():
             return self._watch_recomputation(name)
-        self._steps.before_call(getattr(module, weight))
+        self._steps.before_call(held(module, weight))
         self._seen.add(name)
         has_grad, is_first_pass = torch.is_grad_enabled(), autograd.in_function_forward()
         call = Call(self._steps.number, name, has_grad and module.training)

@@ -1,26 +1,29 @@
 """What the modules share: one projection, from a float parameter or a packed weight."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from mxarray import random, recipes
 from mxarray.core import row_indices
 from mxarray.core.blocks import zero_past_groups
 from mxarray.core.errors import check_float_tensor, describe
-from mxarray.core.groups import Groups
+from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
+from mxarray.core.torch_internals import tree_map
+from mxarray.nn import sharded
 from mxarray.nn.key_stream import KeyStream
+from mxarray.nn.packed import Packed  # pickles of format version 1 find it here
 from mxarray.nn.variables import LayerVariables
+from mxarray.nn.weights import Slot, Weight, held
 from mxarray.training import observing
-from mxarray.training.plan import split_keys
-from mxarray.training.prepared import laid_out, quantized_weight, rotation_keys
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.variables import Variables, adaptives
-from mxarray.transforms.rules.quantize_many import Skipped
 
 Rule: TypeAlias = Recipe | Callable[[torch.Tensor, torch.Tensor, Groups | None, torch.Tensor], torch.Tensor]
 """A recipe, or a function `(x, w, groups, key)`."""
@@ -33,6 +36,12 @@ def check_rule(operation: str, rule: object) -> None:
             f"got {describe(rule)}. Make a recipe of formats with mx.Recipe.forward_only(activations, "
             "weights)."
         )
+
+
+def rule_name(rule: Rule | None) -> str:
+    if not isinstance(rule, Recipe):
+        return getattr(rule, "__name__", type(rule).__name__)
+    return next((name for name in recipes.__all__ if getattr(recipes, name) == rule), "custom")
 
 
 def _may_draw(*dots: Dot) -> bool:
@@ -58,127 +67,138 @@ def _stream(module: torch.nn.Module, weight: str) -> KeyStream | None:
     return getattr(module, _attribute(weight, "keys"), None)
 
 
-def _variables(module: torch.nn.Module, weight: str) -> LayerVariables | None:
+def variables_of(module: torch.nn.Module, weight: str) -> LayerVariables | None:
     return getattr(module, _attribute(weight, "variables"), None)
 
 
-def equip(module: Any, name: str, key: torch.Tensor | None = None, stored_nk: bool = True) -> None:
+def needs_variables(rule: Rule) -> bool:
+    return isinstance(rule, Recipe) and any(q.has_variables for q in adaptives(rule).values())
+
+
+def equip(module: Any, slot: Slot, key: torch.Tensor | None = None) -> None:
     """Give a weight the variables that the module's recipe needs, and with `key` a stream of its own."""
-    w, old = getattr(module, name), _variables(module, name)
+    name = slot.attribute
+    w, old = held(module, name), variables_of(module, name)
     if key is not None:
         setattr(module, _attribute(name, "keys"), KeyStream(key, w.device).train(module.training))
     if old is not None:
         delattr(module, _attribute(name, "variables"))
-    if isinstance(module.recipe, Recipe) and any(q.has_variables for q in adaptives(module.recipe).values()):
-        new = LayerVariables(module.recipe, w.mT if stored_nk else w, old)
+    if needs_variables(module.recipe):
+        new = LayerVariables(module.recipe, slot.oriented(w), old)
         setattr(module, _attribute(name, "variables"), new.train(module.training))
 
 
-class Packed(torch.nn.Module):
-    """Holds the forward copy of a `PreparedWeight`, so that it follows the model and its state dict."""
-
-    def __init__(
-        self, w: torch.Tensor, recipe: Recipe, key: torch.Tensor | None, variables: Variables | None
-    ) -> None:
-        super().__init__()
-        self.key, self.prepared = key, quantized_weight(w, recipe, key, variables, for_dgrad=False)
-
-    @property
-    def value(self) -> Operand:
-        return self.prepared.forward
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.value.device
-
-    def _adopt(self, value: Operand, recipe: Recipe, key: torch.Tensor | None) -> None:
-        self.key, self.prepared = (
-            key,
-            laid_out(value, Skipped(), recipe, rotation_keys(recipe, split_keys(key), "forward")),
-        )
-
-    def __getstate__(self) -> dict[str, object]:
-        state = {name: item for name, item in vars(self).items() if name != "prepared"}
-        return state | {"value": self.value, "recipe": self.prepared.recipe}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        value, recipe = state.pop("value"), state.pop("recipe")
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._adopt(value, recipe, self.key)
-
-    def get_extra_state(self) -> dict[str, object]:
-        return {"value": self.value, "key": self.key}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        found, wanted = (
-            (tuple(w.shape), getattr(getattr(w, "format", None), "element", None))
-            for w in (state["value"], self.value)
-        )
-        if found != wanted:
-            raise ValueError(
-                f"load_state_dict: a frozen weight needs the shape and element {wanted}, got {found}."
-            )
-        self._adopt(state["value"].to(self.device), self.prepared.recipe, state["key"])
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Packed":
-        """Follows the model to another device. Its dtype does not concern codes and scales."""
-        device = fn(torch.empty(0, dtype=torch.uint8, device=self.device)).device
-        if device != self.device:
-            self.prepared = self.prepared.to(device)
-        return self
-
-    def extra_repr(self) -> str:
-        return repr(self.value) if not isinstance(self.value, torch.Tensor) else "unquantized"
-
-
-def freeze(module: torch.nn.Module, name: str, recipe: Recipe, stored_nk: bool) -> None:
-    """Replace a parameter by its packed form."""
-    w, held = getattr(module, name), _variables(module, name)
-    key = _draw_key(_stream(module, name)) if _may_draw(recipe.forward) else None
-    packed = Packed(w.mT if stored_nk else w, recipe, key, None if held is None else held.current())
-    if held is not None:
+def freeze(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> None:
+    """Replace a parameter by its packed form, or by `value [..., K, N]`, which was rotated with `key`."""
+    name, recipe = slot.attribute, module.recipe
+    w, variables = held(module, name), variables_of(module, name)
+    if key is None and _may_draw(recipe.forward):
+        key = _draw_key(_stream(module, name))
+    packed = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
+    if value is None:
+        packed.pack(w, None if variables is None else variables.current())
+    if variables is not None:
         delattr(module, _attribute(name, "variables"))
-    if held is not None and "forward_lhs" in held.quantizers:
-        setattr(module, _attribute(name, "variables"), held.only("forward_lhs"))
+    if variables is not None and "forward_lhs" in variables.quantizers:
+        setattr(module, _attribute(name, "variables"), variables.only("forward_lhs"))
     delattr(module, name)
-    setattr(module, name, packed)
+    setattr(module, name, packed.train(module.training))
+
+
+def repack(frozen: Packed, name: str, w: torch.Tensor) -> None:
+    weights = adaptives(frozen.prepared.recipe).get("forward_rhs")
+    if w.shape != frozen.shape or (weights is not None and weights.has_variables):
+        raise ValueError(
+            f"nn: the frozen weight {name} can be packed again only from a tensor of shape "
+            f"{tuple(frozen.shape)}, and without an adaptive quantizer, got {describe(w)}. Change the float "
+            "model, and convert it again."
+        )
+    frozen.pack(w)
+
+
+class Use(NamedTuple):
+    """What a product takes of a layer's weight."""
+
+    w: torch.Tensor | None = None
+    """`[..., K, N]`, if it is not simply what the layer holds."""
+    expert: int | None = None
+    is_whole: bool = True
+    """Whether it has the shape and the summed axis of the weight, or of that expert's."""
+
+
+ALL = Use()
 
 
 def apply(
-    module: Any, name: str, x: torch.Tensor, groups: Groups | None, stored_nk: bool = True
+    module: Any,
+    slot: Slot,
+    x: torch.Tensor,
+    groups: Groups | None,
+    use: Use = ALL,
+    fused: Sequence[Weight] = (),
 ) -> torch.Tensor:
-    """The product of `x` and the module's weight of that name."""
+    """The product of `x` and one of the module's weights. `fused` are other weights within `use`."""
     if not isinstance(x, torch.Tensor):
         check_float_tensor("nn.Linear", "the input", x)
     if (device_type := x.device.type) != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))  # the weight is quantized from its own dtype
     if torch.compiler.is_compiling() or not observing.WATCHERS:
-        return _apply(module, name, x, groups, stored_nk)
-    with observing.layer(module, name):
-        return _apply(module, name, x, groups, stored_nk)
+        return _apply(module, slot, x, groups, use)
+    with contextlib.ExitStack() as stack:
+        for each in (*fused, Weight("", module, slot)):
+            stack.enter_context(observing.layer(each.module, each.slot.attribute))
+        return _apply(module, slot, x, groups, use)
 
 
-def _apply(module: Any, name: str, x: torch.Tensor, groups: Groups | None, stored_nk: bool) -> torch.Tensor:
-    w, rule, stream, held = (
-        getattr(module, name),
-        module.recipe,
-        _stream(module, name),
-        _variables(module, name),
-    )
-    if isinstance(w, Packed):
-        key = _draw_key(stream) if _may_draw(w.prepared.recipe.forward) else None
-        return project(x, w.prepared, groups, key=key, variables=None if held is None else held.current())
-    w = w.mT if stored_nk else w
-    if isinstance(rule, Recipe):
-        key = _draw_key(stream) if _may_draw(rule.forward, rule.dgrad, rule.wgrad) else None
-        y = project(x, w, groups, rule, key, variables=None if held is None else held.for_step(x, w))
+def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use: Use) -> torch.Tensor:
+    name = slot.attribute
+    stream, layer_variables = _stream(module, name), variables_of(module, name)
+    frozen = module._modules.get(name)
+    if frozen is None:
+        w, rule = slot.oriented(held(module, name)) if use.w is None else use.w, module.recipe
+        draws = not isinstance(rule, Recipe) or _may_draw(rule.forward, rule.dgrad, rule.wgrad)
     else:
-        y = _call_function(rule, x, w, groups, key := _draw_key(stream))
-    return y if stream is None or key is None else stream.ticking(y)
+        w, rule = (frozen.weight(use.expert), None) if use.w is None else (use.w, frozen.decoded_recipe)
+        draws = _may_draw(frozen.prepared.recipe.forward)
+    key = _draw_key(stream) if draws else None
+    if key is not None and use.expert is not None:
+        key = random.fold_in(key, use.expert)
+    if sharded.is_sharded(x) or sharded.is_sharded(w):
+        sharded.check(Weight(getattr(module, "_mxarray_name", ""), module, slot), x, w, rule)
+        y = sharded.product(lambda x, w, rule: _product(x, w, groups, rule, key), x, w, rule)
+    elif layer_variables is None:
+        y = _product(x, w, groups, rule, key)
+    elif not use.is_whole:
+        raise ValueError(
+            "nn.convert: the model multiplies by a part or a transpose of "
+            f"{getattr(module, '_mxarray_name', '')}.{name}, which the variables of an adaptive quantizer "
+            "do not fit. Give that layer another recipe."
+        )
+    else:
+        variables = layer_variables.for_step(x, w) if frozen is None else layer_variables.current()
+        if use.expert is not None:
+            w, groups, variables = _as_one_group(x, w, variables, use.expert)
+        y = project(x, w, groups, rule, key, variables=variables)
+    return y if stream is None or key is None or frozen is not None else stream.ticking(y)
+
+
+def _as_one_group(
+    x: torch.Tensor, w: Any, variables: Variables, expert: int
+) -> tuple[Any, Groups, Variables]:
+    """Variables have an axis of experts, so one expert needs it too."""
+    w = (
+        w[None]
+        if isinstance(w, torch.Tensor)
+        else type(w)(w.forward[None], w.dgrad, w.recipe, w.rotation_keys)
+    )
+    groups = wrap_ends(torch.full((1,), len(x), device=x.device))
+    return w, groups, tree_map(lambda each: each[expert : expert + 1], variables)
+
+
+def _product(x: torch.Tensor, w: Any, groups: Groups | None, rule: Rule | None, key: Any) -> torch.Tensor:
+    if rule is None or isinstance(rule, Recipe):
+        return project(x, w, groups, rule, key)
+    return _call_function(rule, x, w, groups, key)
 
 
 def _call_function(

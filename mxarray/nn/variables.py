@@ -25,6 +25,8 @@ from mxarray.training.variables import (
 class OperandVariables(torch.nn.Module):
     """Parameters have the weight's dtype and at least one axis, as FSDP needs. The state stays float32."""
 
+    _mxarray_slots = ()
+
     def __init__(self, params: Tensors, state: Tensors, dtype: torch.dtype) -> None:
         super().__init__()
         self._shapes, self._entries = (

@@ -19,7 +19,7 @@ _watched: dict[int, object] = {}
 
 class _Watch(torch.overrides.TorchFunctionMode):
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._own = {storage_id(tensor) for tensor in operands}
         self.found: torch.Tensor | None = None
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import itertools
 import json
 import re
 import sys
@@ -12,6 +13,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import mxarray as mx
@@ -324,6 +327,26 @@ def ddp_ranks_agree_on_adaptive_state():
 @case
 def fsdp2_ranks_agree_on_adaptive_state():
     check_adaptive(sharded, lambda tensor: getattr(tensor, "full_tensor", lambda: tensor)())
+
+
+@case
+def tensor_parallel_layers_match_one_process():
+    mesh, plan = init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    recipes = [getattr(mx.recipes, name) for name in ("mxfp4", "fp8", "int8", "fp8_blockwise", "nvfp4_w4a4")]
+    for recipe, width in itertools.product(recipes, [256, 80]):
+        model = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.Linear(width, 32))
+        whole, x = mx.nn.convert(model, recipe), torch.randn(2, 9, 64, requires_grad=True)
+        cut = parallelize_module(mx.nn.convert(copy.deepcopy(model), recipe), mesh, plan)
+        cut_first = mx.nn.convert(parallelize_module(copy.deepcopy(model), mesh, plan), recipe)
+        results = []
+        for each in (whole, cut, cut_first):
+            y = each(x)
+            gradients = torch.autograd.grad(y, [x, *each.parameters()], torch.arange(32.0).expand_as(y))
+            results.append([y, *(getattr(g, "full_tensor", lambda g=g: g)() for g in gradients)])
+        torch.testing.assert_close(results[1:], results[:1] * 2, rtol=1e-4, atol=1e-4)
+    frozen = mx.nn.convert(torch.nn.Sequential(torch.nn.Linear(32, 32)), mx.recipes.mxfp4, frozen=True)
+    with pytest.raises(ValueError, match="must not be frozen"):
+        parallelize_module(frozen, mesh, {"0": ColwiseParallel()})(torch.ones(1, 32))
 
 
 @case
