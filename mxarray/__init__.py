@@ -71,6 +71,7 @@ from mxarray.training.prepared import PreparedWeight, prepare
 from mxarray.training.project import init, project
 from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.site import Site
+from mxarray.training.static import Static
 from mxarray.training.variables import Variables, advance
 from mxarray.transforms.custom_jvp import custom_jvp
 from mxarray.transforms.custom_vjp import custom_vjp
@@ -114,6 +115,7 @@ __all__ = [
     "Recipe",
     "Scaling",
     "Site",
+    "Static",
     "Variables",
     "advance",
     "analyze",

@@ -29,6 +29,7 @@ from mxarray.training.eden import Eden
 from mxarray.training.learned import Learned
 from mxarray.training.prepared import PreparedWeight
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.static import Static
 from mxarray.training.variables import Variables
 
 VERSION = 2
@@ -201,6 +202,7 @@ SCHEMAS = {
     "Eden": Schema(Eden, "quantizer size"),
     "Learned": Schema(Learned, "format", since=2),
     "Delayed": Schema(Delayed, "format history margin", since=2),
+    "Static": Schema(Static, "format", since=2),
     "Variables": Schema(Variables, "params state quantizers", _variables, since=2),
     "Hadamard": Schema(Hadamard, "size signs"),
     "Dot": Schema(Dot, "lhs rhs rotation"),
