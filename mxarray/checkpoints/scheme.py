@@ -1,29 +1,55 @@
 """What the readers of all checkpoint families share."""
 
 import abc
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
 
 from mxarray.checkpoints.shards import Shards
 from mxarray.core import packing
-from mxarray.core.errors import describe
+from mxarray.core.errors import FLOAT_DTYPES, describe
 from mxarray.core.tensor import QuantizedTensor
-from mxarray.formats import Format, int4
+from mxarray.formats import Format, Quantizer
 
 Config = Mapping[str, Any]
 T = TypeVar("T")
 
+_CACHE_PARTS = ("scale", "global_scale", "zero_point", "offset", "bias")
+
+
+class Inputs(NamedTuple):
+    """How a layer's input is quantized."""
+
+    quantizer: Quantizer
+    static: Mapping[str, torch.Tensor] = {}
+    """The state of `mx.Static`, if the scale is calibrated: one number, or one for each expert."""
+
+
+class Unapplied(NamedTuple):
+    """A setting of the config that mxarray does not carry out."""
+
+    key: str
+    effect: str
+    """Completes "which ..."."""
+    changes_weights: bool = True
+    """If not, the weights can be read, and only a running model would differ."""
+    tensors: tuple[str, ...] = ()
+    """The endings of the stored names that serve only this setting."""
+
 
 @attrs.frozen
 class Parts:
-    """The stored tensors of one weight, each named by what it adds to the weight's name."""
+    """The stored tensors of one weight, each named by what it adds to the weight's name.
+
+    In an outline they are meta tensors, so readers skip the checks that need values.
+    """
 
     shards: Shards
     name: str
     dtype: torch.dtype
+    is_outline: bool = False
 
     def has(self, suffix: str) -> bool:
         return self.name + suffix in self.shards.names
@@ -32,14 +58,22 @@ class Parts:
         name = self.name + suffix
         if not self.has(suffix):
             raise ValueError(f"{name!r} is missing. If this is one shard of several, open their folder.")
-        tensor = self.shards.read(name)
+        tensor = self.shards.outline(name) if self.is_outline else self.shards.read(name)
         if dtypes and tensor.dtype not in dtypes:
             raise ValueError(f"{name!r} must be {' or '.join(map(str, dtypes))}, got {describe(tensor)}.")
         return tensor
 
     def sibling(self, name: str) -> "Parts":
         """Another tensor of the same layer."""
-        return attrs.evolve(self, name=self.name.removesuffix("weight") + name)
+        return attrs.evolve(self, name=sibling(self.name, name))
+
+    def static(self, *names: str) -> torch.Tensor:
+        """The layer's calibrated scale in float32, under the first of these names that is stored."""
+        name = next((name for name in names if self.sibling(name).has("")), names[0])
+        scale = self.sibling(name).read("", *FLOAT_DTYPES).float().squeeze()
+        if not self.is_outline and not (good := (scale > 0) & scale.isfinite()).all():
+            raise ValueError(f"{name} must be positive and finite, got {scale[~good].flatten()[0].item()}.")
+        return scale
 
     def wrap(
         self,
@@ -67,12 +101,21 @@ class Parts:
         zero_point: torch.Tensor | None = None,
     ) -> QuantizedTensor:
         """`wrap` for one int8 to an element."""
-        if format.element != int4:
+        element = format.element
+        if element.bits == 8:
             return self.wrap(codes, scales, format, zero_point)
-        if ((codes < -8) | (codes > 7)).any():
-            raise ValueError(f"4-bit codes must be from -8 to 7, got {codes.min()} to {codes.max()}.")
-        data = packing.pack(codes.view(torch.uint8) & 15, 4)
+        if not self.is_outline and codes.numel() and (codes.min() < element.min or codes.max() > element.max):
+            raise ValueError(
+                f"{element.bits}-bit codes must be from {element.min:g} to {element.max:g}, got "
+                f"{codes.min()} to {codes.max()}."
+            )
+        data = packing.pack(codes.view(torch.uint8) & (1 << element.bits) - 1, element.bits)
         return self.wrap(data, scales, format, zero_point, shape=codes.shape)
+
+
+def sibling(weight: str, name: str) -> str:
+    """`proj.weight` has `proj.input_scale`, and a stack such as `down_proj` has `down_proj_input_scale`."""
+    return weight.removesuffix("weight") + name if weight.endswith("weight") else f"{weight}_{name}"
 
 
 def _unsqueezed(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -80,11 +123,18 @@ def _unsqueezed(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 class Scheme(abc.ABC):
-    """One family's conventions. Its constructor takes the config, and refuses what it cannot read."""
+    """One family's conventions.
+
+    Its constructor takes the config, and raises if no layer could be read. What is wrong with only some
+    layers is raised when they are read.
+    """
 
     name: str
     suffixes: tuple[str, ...]
     """Those of the stored tensors that go into a weight, besides the one under its own name."""
+    companions: tuple[str, ...] = ()
+    """A quantized layer's other tensors, which `inputs` accounts for."""
+    unapplied: list[Unapplied]
 
     def absorbed(self, weight: str) -> list[str]:
         """The stored names that get no entry of their own."""
@@ -96,6 +146,46 @@ class Scheme(abc.ABC):
 
     @abc.abstractmethod
     def build(self, parts: Parts) -> QuantizedTensor: ...
+
+    @abc.abstractmethod
+    def inputs(self, parts: Parts) -> Inputs | None:
+        """None if only the weight is quantized."""
+
+
+def attempt(function: Callable[..., T], *arguments: Any) -> T | ValueError:
+    """The result, or the error to raise once a layer needs it."""
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError) as error:
+        return ValueError(str(error))
+
+
+def succeeded(result: T | ValueError) -> T:
+    if isinstance(result, ValueError):
+        raise ValueError(str(result))
+    return result
+
+
+def check_any_succeeded(results: Iterable[object]) -> None:
+    results = [result for result in results if result is not None]
+    if results and all(isinstance(result, ValueError) for result in results):
+        succeeded(results[0])
+
+
+def unknown_keys(config: Config, known: str) -> list[Unapplied]:
+    """A key that a later writer adds may change the values. One that is null, false or empty cannot."""
+    return [
+        Unapplied(key, "mxarray does not know, so it may change the values")
+        for key, value in config.items()
+        if value and key not in known.split()
+    ]
+
+
+def quantized_cache(config: Config, *keys: str) -> list[Unapplied]:
+    """One entry, under the first of these keys that is set."""
+    names = [f".{x}_{part}" for x in ("q", "k", "v", "kv", "kv_cache") for part in _CACHE_PARTS]
+    found = [key for key in keys if config.get(key) not in (None, "", "none", "None", {})]
+    return [Unapplied(key, "quantizes the KV cache", False, tuple(names)) for key in found[:1]]
 
 
 def stems(names: Collection[str], *suffixes: str, of: str = "") -> set[str]:

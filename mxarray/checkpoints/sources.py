@@ -1,8 +1,10 @@
 """Where a checkpoint's files are: on disk, or on the Hugging Face Hub."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,15 @@ import attrs
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
+# How files begin that are often taken for safetensors.
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
+    b"GGUF": "a GGUF file, and only safetensors can be read. Use the model's safetensors release",
+    b"PK\x03\x04": "a zip archive, as torch.save writes, and not a safetensors file",
+}
+
+Header = dict[str, tuple[str, list[int]]]
+"""The dtype, as safetensors names it, and the shape of each tensor in a file."""
 
 
 @attrs.frozen
@@ -39,7 +50,9 @@ class Hub:
     def __str__(self) -> str:
         return self.model
 
-    def find(self, filename: str) -> Path | None:
+    @contextlib.contextmanager
+    def _request(self) -> Iterator[Any]:
+        """The hub's client. A file that the model lacks ends the block without an error."""
         try:
             import huggingface_hub
             from huggingface_hub.errors import EntryNotFoundError
@@ -49,11 +62,23 @@ class Hub:
                 "Run `pip install huggingface_hub`."
             ) from error
         try:
-            return Path(huggingface_hub.hf_hub_download(self.model, filename))
+            yield huggingface_hub
         except EntryNotFoundError:
-            return None
+            pass
         except Exception as error:  # the client also raises its HTTP library's errors, with no common base
             raise OSError(f"{self} is not a local path, and the hub request failed: {error}") from error
+
+    def find(self, filename: str) -> Path | None:
+        with self._request() as hub:
+            return Path(hub.hf_hub_download(self.model, filename))
+        return None
+
+    def header(self, filename: str) -> Header | None:
+        """Fetches only the start of the file."""
+        with self._request() as hub:
+            tensors = hub.parse_safetensors_file_metadata(self.model, filename).tensors
+            return {name: (info.dtype, info.shape) for name, info in tensors.items()}
+        return None
 
     def missing(self, filename: str) -> FileNotFoundError:
         return FileNotFoundError(
@@ -74,21 +99,22 @@ def locate(source: str | os.PathLike[str]) -> Source:
         return Local(path, path)
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix not in _FILE_SUFFIXES:
         return Hub(source)
-    raise FileNotFoundError(
-        f"no such file or folder: {os.fspath(source)!r}. A hub id is a string of the form owner/model."
-    )
+    is_path = not isinstance(source, str) or source.startswith((".", "~")) or os.path.isabs(source)
+    hint = "" if is_path or path.suffix in _FILE_SUFFIXES else " A hub id has the form owner/model."
+    raise FileNotFoundError(f"no such file or folder: {os.fspath(source)!r}.{hint}")
 
 
 def read_json(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        check_downloaded(file)
+        check_signature(file)
         raise ValueError(f"{file} is not valid JSON: {error}.") from error
 
 
-def check_downloaded(file: Path) -> None:
-    pointer = b"version https://git-lfs"
+def check_signature(file: Path) -> None:
     with file.open("rb") as stream:
-        if stream.read(len(pointer)) == pointer:
-            raise ValueError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        start = stream.read(max(map(len, _SIGNATURES)))
+    for signature, cause in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise ValueError(f"{file} is {cause}.")

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 import mxarray
-from mxarray.cli import compare, doctor, verify
+from mxarray.cli import compare, doctor, inspect, verify
 from mxarray.cli.arguments import CommandError, Parser
 
-_SUBCOMMANDS = {"compare": compare, "doctor": doctor, "verify": verify}
+_SUBCOMMANDS = {"compare": compare, "doctor": doctor, "inspect": inspect, "verify": verify}
 
 
 def _parser() -> Parser:

@@ -154,9 +154,12 @@ def _layer(options: argparse.Namespace) -> tuple[str, Layer]:
         return "synthetic (built-in, Gaussian)", layer_around(w, options.tokens or _BUILT_IN_TOKENS)
     stored = options.stored or "NK"
     tensor = read_tensor(options.weights, options.tensor)
+    decoded = ""
+    if isinstance(tensor, mx.QuantizedTensor):
+        decoded, tensor = f", decoded from {tensor.format}", mx.dequantize(tensor, torch.bfloat16)
     w = checkpoint_weights(options.tensor, tensor, stored)
     axes = ",".join(f"G{stored}"[-tensor.ndim :])
-    origin = f"{options.tensor} of {options.weights}, {list(tensor.shape)} read as [{axes}]"
+    origin = f"{options.tensor} of {options.weights}, {list(tensor.shape)} read as [{axes}]{decoded}"
     if tensor.dtype != w.dtype:
         origin += f", rounded from {str(tensor.dtype).removeprefix('torch.')} to bfloat16"
     return origin, layer_around(w, options.tokens or _CHECKPOINT_TOKENS)

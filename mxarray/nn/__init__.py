@@ -3,7 +3,8 @@
 from mxarray.nn.conversion import convert
 from mxarray.nn.coverage import summary
 from mxarray.nn.linear import GroupedLinear, Linear
+from mxarray.nn.loading import from_pretrained
 from mxarray.nn.monitoring import monitor
 from mxarray.nn.stepping import share_state
 
-__all__ = ["GroupedLinear", "Linear", "convert", "monitor", "share_state", "summary"]
+__all__ = ["GroupedLinear", "Linear", "convert", "from_pretrained", "monitor", "share_state", "summary"]

@@ -87,37 +87,98 @@ def deepseek():
         write(f"deepseek_{scale_fmt}", settings, tensors, decoded)
 
 
+def _modelopt_model(kind):
+    import transformers as t
+
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "vocab_size": 4}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    routed = {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 1,
+        "intermediate_size": 48,
+    }
+    cls, more = {
+        "llama": (t.LlamaForCausalLM, {}),
+        "wide": (t.LlamaForCausalLM, {"intermediate_size": 64, "head_dim": 32}),
+        "llama4": (t.Llama4ForCausalLM, routed | {"intermediate_size": 32}),
+        "gpt_oss": (t.GptOssForCausalLM, routed),
+        "mixtral": (t.MixtralForCausalLM, routed),
+    }[kind]
+    model = cls(cls.config_class(**sizes | more, architectures=[cls.__name__]))
+    return model.bfloat16()
+
+
+def _modelopt_decoded(codes, scale, scale_2, algorithm):
+    """One matrix `[N, K]`."""
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization import qtensor
+
+    shape = torch.Size((len(codes), codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)))
+    if scale_2 is not None:
+        q = qtensor.NVFP4QTensor(shape, torch.float32, codes)
+        return q.dequantize(scale=scale, double_scale=scale_2, block_sizes={-1: 16})
+    if scale.dtype == torch.uint8:
+        cls = qtensor.MXFP4QTensor if codes.dtype == torch.uint8 else qtensor.MXFP8QTensor
+        return cls(shape, torch.float32, codes).dequantize(scale=scale, block_sizes={-1: 32})
+    if algorithm == "fp8_pb_wo":
+        q = qtensor.FP8QTensor(shape, torch.float32, codes)
+        return q.dequantize(scale=scale.squeeze(), block_sizes={-1: 16, -2: 16})
+    if codes.dtype == torch.int8:
+        return from_quantized_weight(codes, scale, "int8_wo", torch.float32)
+    return from_quantized_weight(codes, scale.reshape(-1, 1), "fp8", torch.float32)
+
+
 def modelopt():
-    """nvidia-modelopt 0.49.0: a one-layer Llama through `quantize` and `export_hf_checkpoint`."""
+    """nvidia-modelopt 0.49.0: one-layer models through `quantize` and `export_hf_checkpoint`."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.export.quant_utils import from_quantized_weight
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
-    from transformers import LlamaConfig, LlamaForCausalLM
 
-    for name, recipe in {
-        "nvfp4": mtq.NVFP4_DEFAULT_CFG,
-        "fp8": mtq.FP8_DEFAULT_CFG,
-        "fp8_pc_pt": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
+    def amended(recipe, **quantizers):
+        entries = [{"quantizer_name": name, "cfg": value} for name, value in quantizers.items()]
+        return recipe | {"quant_cfg": [*recipe["quant_cfg"], *entries]}
+
+    fp8 = {"num_bits": (4, 3), "axis": None}
+    tiles = {"num_bits": (4, 3), "block_sizes": {-1: 16, -2: 16}}
+    attention = {"*_attn.?_proj.weight_quantizer": fp8, "*_attn.?_proj.input_quantizer": fp8}
+    for name, (kind, recipe) in {
+        "nvfp4": ("llama", mtq.NVFP4_DEFAULT_CFG),
+        "fp8": ("llama", mtq.FP8_DEFAULT_CFG),
+        "fp8_pc_pt": ("llama", mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG),
+        "fp8_pb_wo": (
+            "wide",
+            amended(mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG, **{"*proj.weight_quantizer": tiles}),
+        ),
+        "mxfp8": ("wide", mtq.MXFP8_DEFAULT_CFG),
+        "mxfp4": ("wide", mtq.MXFP4_DEFAULT_CFG),
+        "w4a8_mxfp4_fp8": ("wide", mtq.W4A8_MXFP4_FP8_CFG),
+        "w8a16": ("llama", mtq.INT8_WEIGHT_ONLY_CFG),
+        "mixed_mixtral": ("mixtral", amended(mtq.NVFP4_DEFAULT_CFG, **attention)),
+        "nvfp4_llama4": ("llama4", mtq.NVFP4_DEFAULT_CFG),
+        "fp8_llama4": ("llama4", mtq.FP8_DEFAULT_CFG),
+        "nvfp4_gpt_oss": ("gpt_oss", mtq.NVFP4_DEFAULT_CFG),
+        "fp8_pc_pt_gpt_oss": ("gpt_oss", mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG),
     }.items():
-        sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "vocab_size": 4}
-        config = LlamaConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
-        config.architectures = ["LlamaForCausalLM"]
-        model = mtq.quantize(LlamaForCausalLM(config).bfloat16(), recipe, lambda m: m(torch.arange(4)[None]))
+        model = _modelopt_model(kind)
+        floats = {key: value.float() for key, value in model.state_dict().items()}
+        model = mtq.quantize(model, recipe, lambda m: m(torch.arange(4)[None]))
         folder = fresh(f"modelopt_{name}")
         export_hf_checkpoint(model, export_dir=folder)
         (folder / "generation_config.json").unlink(missing_ok=True)
         tensors, decoded = load_file(folder / "model.safetensors"), {}
         for key, codes in tensors.items():
-            if (scale := tensors.get(f"{key}_scale")) is None:
+            stem = key if key.endswith(".weight") else f"{key}_weight"
+            scale, scale_2 = (tensors.get(f"{stem}_{part}") for part in ("scale", "scale_2"))
+            if scale is None:
                 continue
-            if name == "nvfp4":
-                q = NVFP4QTensor(torch.Size((len(codes), 2 * codes.shape[1])), torch.float32, codes)
-                decoded[key] = q.dequantize(
-                    scale=scale, double_scale=tensors[f"{key}_scale_2"], block_sizes={-1: 16}
-                )
-            else:
-                decoded[key] = from_quantized_weight(codes, scale.reshape(-1, 1), "fp8", torch.float32)
+            if codes.ndim == 2:
+                decoded[key] = _modelopt_decoded(codes, scale, scale_2, name)
+                continue
+            scales = scale.expand(len(codes)) if scale.ndim == 0 else scale
+            parts = [(w.T.contiguous(), s.t().contiguous()) for w, s in zip(codes, scales, strict=True)]
+            decoded[key] = torch.stack([_modelopt_decoded(*part, scale_2, name) for part in parts])
+            # ModelOpt has no decoder for stacks, so the float weight confirms the order of their axes.
+            assert (decoded[key] - floats[key].mT).norm() < 0.15 * floats[key].norm()
         expect(folder, decoded)
 
 
@@ -186,6 +247,13 @@ def compressed_tensors():
         layers[name] = linear(10, 64)
     run("compressed_mixed", layers, groups)
     run("compressed_w4a16", {"proj": linear(4, 256)}, {"all": preset_name_to_scheme("W4A16", ["Linear"])})
+    groups = {name: preset_name_to_scheme(name, [name]) for name in ("mxfp6a16", "w3a16")}
+    layers = {"mxfp6a16": linear(4, 64), "w3a16": linear(4, 256)}
+    for bits in (2, 3, 5, 6, 7):
+        weights = {"num_bits": bits, "strategy": "channel", "symmetric": False}
+        groups[f"int{bits}"] = QuantizationScheme(targets=[f"int{bits}"], weights=weights)
+        layers[f"int{bits}"] = linear(11, 9 + 8 * bits)
+    run("compressed_widths", layers, groups)
 
 
 def modelslim():
@@ -194,6 +262,8 @@ def modelslim():
 
     from msmodelslim.core.quant_service.modelslim_v1.save.ascendv1 import AscendV1Config, AscendV1Saver
     from msmodelslim.core.quantizer.linear import LinearQConfig, LinearQuantizer
+    from msmodelslim.ir import int4_per_token_sym
+    from msmodelslim.ir.qal import QParam
     from msmodelslim.model import IModel
 
     def spec(dtype, scope, symmetric=True, method="minmax", **ext):
@@ -209,16 +279,33 @@ def modelslim():
         "mxfp4": (fp4, fp4),
         "w4a8_mx": (fp8, fp4),
     }
-    for name, chosen, bfloat16, gigabytes in [("mixed", kinds, False, 4), ("bfloat16", ["static"], True, 0)]:
+    nothing = spec("float", "per_tensor", method="none")
+    rarer = {
+        "w8a16": (nothing, channels),
+        "w8a16_asym": (nothing, spec("int8", "per_channel", False, "gptq")),
+        "w8a16_groups": (nothing, spec("int8", "per_group", False, "gptq", group_size=32)),
+        "mix": (spec("int8", "pd_mix", False), channels),
+        "fp8": (spec("fp8_e4m3", "per_token"), spec("fp8_e4m3", "per_channel")),
+        "w4a4": (tokens, spec("int4", "per_channel")),
+        "w4a4_asym": (tokens, spec("int4", "per_channel", False, "gptq")),
+    }
+    files = [("mixed", kinds, False, 4), ("bfloat16", {"static": kinds["static"]}, True, 0)]
+    for name, chosen, bfloat16, gigabytes in [*files, ("rarer", rarer, True, 0)]:
         model, decoded, x = torch.nn.ModuleDict({"lm_head": linear(2, 8)}), {}, torch.randn(4, 64)
-        for key in chosen:
-            quantizer = LinearQuantizer(LinearQConfig(act=kinds[key][0], weight=kinds[key][1]))
+        calls = {"input": x}
+        for key, (inputs, weights) in chosen.items():
+            quantizer = LinearQuantizer(LinearQConfig(act=inputs, weight=weights))
             quantizer.setup(linear(10, 64))
             quantizer(x)
+            if key.startswith("w4a4"):  # only its trained quantizers offer INT4 inputs
+                quantizer.input_quantizer.get_q_param = lambda: QParam(scheme=int4_per_token_sym, ext={})
             model[key] = quantizer.deploy()
-            with mock.patch("torch.nn.functional.linear") as product:  # gets the decoded weight
+            if key == "fp8":  # it rounds FP8 codes only as it saves them
+                model[key].weight.data = model[key].weight.to(torch.float8_e4m3fn).float()
+            with mock.patch("torch.nn.functional.linear") as product:  # gets the decoded operands
                 model[key](x)
-            decoded[f"{key}.weight"] = product.call_args.args[1]
+            calls[f"{key}.weight"], decoded[f"{key}.weight"] = product.call_args.args[:2]
+        save(calls, FILES / f"modelslim_{name}.inputs.safetensors")
         folder = fresh(f"modelslim_{name}")
         with tempfile.TemporaryDirectory() as empty:
             config = AscendV1Config(save_directory=str(folder), part_file_size=gigabytes)
