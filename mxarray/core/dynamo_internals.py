@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,6 +29,12 @@ def constant_under_compile(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` eagerly, which breaks the graph of compiled code."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return (torch.compiler.disable(function) if is_loaded else function)(*args, **kwargs)
 
 
 # What compiling uses, here and in `torch_internals.specialized`, by module.

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -327,8 +326,7 @@ def function_name(func: Any) -> str:
     return str(func.__self__.__name__) if name == "__get__" else name
 
 
-def writes_in_place(func: Any) -> bool:
-    name: str = func.__name__
+def writes_in_place(name: str) -> bool:
     if name.startswith("__"):
         return name in (
             "__set__",
@@ -342,9 +340,22 @@ def writes_in_place(func: Any) -> bool:
     return name.endswith("_") and name != "requires_grad_"
 
 
-@functools.cache
-def multi_head_attention_body() -> Callable[..., Any]:
-    """`multi_head_attention_forward`, such that it hands a tensor subclass on to the operations within it."""
-    function: Any = torch.nn.functional.multi_head_attention_forward
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+def _with_globals(function: Any, **names: object) -> Callable[..., Any]:
+    code = function.__code__.replace()
+    return types.FunctionType(
+        code, function.__globals__ | names, None, function.__defaults__, function.__closure__
+    )
+
+
+multi_head_attention_body = _with_globals(
+    torch.nn.functional.multi_head_attention_forward, has_torch_function=lambda _: False
+)
+"""`multi_head_attention_forward`, such that it hands a tensor subclass on to the operations within it."""
+
+multi_head_attention_module_body = _with_globals(
+    torch.nn.MultiheadAttention.forward,
+    F=types.SimpleNamespace(
+        **vars(torch.nn.functional) | {"multi_head_attention_forward": multi_head_attention_body}
+    ),
+)
+"""`MultiheadAttention.forward` on that, which Dynamo can follow too."""

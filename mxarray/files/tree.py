@@ -12,6 +12,7 @@ from mxarray import interop
 from mxarray.core.errors import describe
 from mxarray.core.record import Record
 from mxarray.files import values
+from mxarray.files.frozen_state import FrozenState
 
 MAX_DEPTH = 64
 _MAX_NAME = 200
@@ -64,6 +65,8 @@ class Encoder:
         if cls is list or cls in _SEQUENCES.values():
             items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
             return items if cls is list else {"type": _CONTAINERS[cls], "items": items}
+        if cls is FrozenState:
+            return self._mapping(value.whole(), path)
         if cls in _MAPPINGS.values():
             return self._mapping(value, path)
         if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):

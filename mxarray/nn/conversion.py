@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import zlib
+from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from mxarray.core.errors import check_flag, describe
 from mxarray.core.keys import check_key
 from mxarray.core.tensor import Operand
 from mxarray.nn import copying, experts, guarding, projecting, selection, sharded, stepping
-from mxarray.nn.linear import Conv1D, Linear
+from mxarray.nn.linear import Conv1D, Linear, MultiheadAttention
 from mxarray.nn.packed import Packed
 from mxarray.nn.projecting import Rule
 from mxarray.nn.selection import NAME, Choice, Patterns, Rules
@@ -24,6 +25,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 _NATIVE: dict[str, type[guarding.Guarded]] = {
     "torch.nn.modules.linear.Linear": Linear,
+    "torch.nn.modules.activation.MultiheadAttention": MultiheadAttention,
     "transformers.pytorch_utils.Conv1D": Conv1D,
 }
 
@@ -40,7 +42,9 @@ def _adopt(name: str, module: Any, rule: Rule, slots: tuple[Slot, ...]) -> None:
 def _check(weight: Weight, rule: Rule, frozen: bool) -> None:
     w, name = weight.held, weight.name
     if not is_float(w.value if isinstance(w, Packed) else w):
-        raise ValueError(f"{NAME}: {name} is already quantized. Convert the model that it came from.")
+        raise ValueError(
+            f"{NAME}: {name} is already quantized. Exclude it, or convert the model that it came from."
+        )
     if frozen and not isinstance(rule, Recipe):
         raise ValueError(
             f"{NAME}: frozen=True needs a recipe that says how to pack the weight, but {weight.layer} has a "
@@ -50,6 +54,11 @@ def _check(weight: Weight, rule: Rule, frozen: bool) -> None:
         raise ValueError(
             f"{NAME}: frozen=True needs whole weights, but {name} is a DTensor. Leave out frozen."
         )
+
+
+def _is_packed(module: torch.nn.Module, choice: Choice) -> bool:
+    found = [held(module, slot.attribute) for slot in choice.slots]
+    return all(isinstance(w, Packed) and w.prepared.recipe == choice.rule for w in found)
 
 
 def _thaw(module: torch.nn.Module, slot: Slot) -> None:
@@ -74,13 +83,16 @@ def _freeze(module: Any, slot: Slot) -> None:
     projecting.freeze(module, slot)
 
 
-def _with_weights(module: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _with_weights(module: torch.nn.Module) -> Iterator[None]:
     """Within it, weights that accelerate has offloaded are present."""
-    if not hasattr(module, "_hf_hook"):
-        return contextlib.nullcontext()
-    from accelerate.utils import align_module_device
-
-    return align_module_device(module)  # type: ignore[no-any-return]
+    hook: Any = getattr(module, "_hf_hook", None)
+    offloading = [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
+    for each in offloading:
+        each.pre_forward(module)
+    yield
+    for each in offloading:
+        each.post_forward(module, None)
 
 
 def _with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choice]:
@@ -91,9 +103,9 @@ def _with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choic
         if (frozen or projecting.needs_variables(rule)) and any(slot.stored_nk is None for slot in slots)
     ]
     message = (
-        f"the weights of {selection.listed(unknown)} stay unquantized, because frozen layers and adaptive "
-        "quantizers must know which axis a product sums. Convert the model without those first, run the "
-        "result once, and then convert that."
+        f"the weights of {selection.listed(name or 'the model itself' for name in unknown)} stay "
+        "unquantized, because frozen layers and adaptive quantizers must know which axis a product sums. "
+        "Convert the model without those first, run the result once, and then convert that."
     )
     if len(unknown) == len(chosen):
         raise ValueError(f"{NAME}: {message}")
@@ -160,6 +172,8 @@ def convert(
     if key is not None:
         check_key(NAME, key)
     chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
+    if frozen:  # a layer that is packed by this very recipe stays as it is
+        chosen = {name: c for name, c in chosen.items() if not _is_packed(model.get_submodule(name), c)}
     weights = [
         Weight(name, model.get_submodule(name), slot) for name in chosen for slot in chosen[name].slots
     ]

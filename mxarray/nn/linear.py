@@ -7,6 +7,7 @@ import torch
 from mxarray import recipes
 from mxarray.core.errors import as_int
 from mxarray.core.groups import Groups
+from mxarray.core.torch_internals import multi_head_attention_module_body
 from mxarray.nn import projecting
 from mxarray.nn.guarding import Guarded, guarded
 from mxarray.nn.weights import WEIGHT
@@ -59,6 +60,12 @@ class Conv1D(Guarded):
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, {self.extra_repr()})"
+
+
+class MultiheadAttention(Guarded):
+    """torch's own forward, in which the projections see that their weights are converted."""
+
+    forward = multi_head_attention_module_body
 
 
 class GroupedLinear(Guarded):

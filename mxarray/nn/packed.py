@@ -11,6 +11,7 @@ from mxarray.core.errors import FLOAT_DTYPES
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, map_parts, parts_of
 from mxarray.core.torch_internals import without_torch_function, writes_in_place
+from mxarray.files.frozen_state import FrozenState, value_of
 from mxarray.nn.weights import WEIGHT, Slot
 from mxarray.training.plan import split_keys
 from mxarray.training.prepared import PreparedWeight, laid_out, quantized_weight, rotation_keys
@@ -74,7 +75,7 @@ class Packed(torch.nn.Module):
             [*experts, rows, columns] if self.slot.stacked is None else [experts[0] * rows, columns]
         )
 
-    def weight(self, expert: int | None = None) -> PreparedWeight:
+    def weight(self, expert: int | slice | None = None) -> PreparedWeight:
         """What to multiply by."""
         if not self.is_filled:
             raise RuntimeError("nn: to_empty left a frozen weight without values. Load a state dict first.")
@@ -124,54 +125,53 @@ class Packed(torch.nn.Module):
         self._hold(value, recipe, self.key)
 
     def _made_with(self) -> dict[str, object]:
-        forward = self.prepared.recipe.forward
-        return {"quantizer": _spelled_out(forward.rhs), "rotation": _spelled_out(forward.rotation)}
+        forward, format = self.prepared.recipe.forward, getattr(self.value, "format", None)
+        parts = {"format": format, "quantizer": forward.rhs, "rotation": forward.rotation}
+        return {name: _spelled_out(part) for name, part in parts.items()} | {"shape": list(self.value.shape)}
 
     def get_extra_state(self) -> dict[str, object]:
-        return {"value": self.value, "key": self.key, "made_with": json.dumps(self._made_with())}
+        return FrozenState(self.value, key=self.key, made_with=json.dumps(self._made_with()))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        is_assigned = local_metadata.get("assign_to_params_buffers", False)
         if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
-            self._check(prefix.removesuffix("."), state)
-            if is_assigned:
-                self._hold(state["value"], self.prepared.recipe, state["key"])
-            elif self.is_meta and state["value"].device.type != "meta":
-                warnings.warn(
-                    f"load_state_dict: {prefix[:-1]} is on the meta device, so loading it does nothing. Pass "
-                    "assign=True, or call to_empty first.",
-                    stacklevel=2,
-                )
+            value = self._checked(prefix.removesuffix("."), state)
+            if not local_metadata.get("assign_to_params_buffers", False):
+                if self.is_meta and value.device.type != "meta":
+                    warnings.warn(
+                        f"load_state_dict: {prefix[:-1]} is on the meta device, so loading it does nothing. "
+                        "Pass assign=True, or call to_empty first.",
+                        stacklevel=2,
+                    )
+                value = _cast(_mapped(torch.clone, value).to(self.device), self.dtype)
+            self._hold(value, self.prepared.recipe, state["key"])
+            self.is_filled = True
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
-    def _check(self, name: str, state: dict[str, Any]) -> None:
-        """States of format version 1 do not say how they were made, so only their values can tell."""
-        found, wanted = (
-            {"shape": tuple(w.shape), "format": getattr(w, "format", None)}
-            for w in (state["value"], self.value)
-        )
-        found, wanted = json.loads(state.get("made_with", "{}")) | found, self._made_with() | wanted  # type: ignore[assignment]
-        if self.prepared.rotation_keys and state["key"] is None:
-            found["rotation"] = None
-        if difference := _difference(found, wanted):
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """`_load_from_state_dict` has done it, since that knows the layer's name and the mode of loading."""
+
+    def _checked(self, name: str, state: dict[str, Any]) -> Operand:
+        if "made_with" in state:
+            found = json.loads(state["made_with"])
+        else:  # format version 1, where only the value can tell
+            format = _spelled_out(getattr(state["value"], "format", None))
+            found = {"format": format, "shape": list(state["value"].shape)}
+            found |= {"rotation": None} if self.prepared.rotation_keys and state["key"] is None else {}
+        if difference := _difference(found, self._made_with()):
             raise ValueError(
                 f"load_state_dict: the frozen weight {name} was made for another layer or under another "
                 f"recipe: {difference}. Convert the model with the recipe that the state was made with."
             )
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        value = _cast(state["value"].to(self.device), self.dtype)
-        self._hold(value, self.prepared.recipe, state["key"])
-        self.is_filled = True
+        is_copy = "parts" in state and not isinstance(state, FrozenState)
+        return value_of(state, getattr(self.value, "format", None), self.dtype) if is_copy else state["value"]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Packed":
         """A cast changes the dtype of decoded values, and leaves codes and scales alone."""
         like, value = fn(torch.empty(0, dtype=self.dtype, device=self.device)), self.value
         if self.is_meta and not like.is_meta:  # only `to_empty` gets here
-            empty = lambda part: torch.zeros_like(part, device=like.device)  # noqa: E731
-            value = map_parts(empty, value) if isinstance(value, QuantizedTensor) else empty(value)
+            value = _mapped(lambda part: torch.zeros_like(part, device=like.device), value)
             self.is_filled = False
         elif like.device != self.device:
             value = value.to(like.device)
@@ -182,6 +182,10 @@ class Packed(torch.nn.Module):
         return repr(self.value) if not isinstance(self.value, torch.Tensor) else "unquantized"
 
 
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Operand) -> Operand:
+    return map_parts(function, value) if isinstance(value, QuantizedTensor) else function(value)
+
+
 def _cast(value: Operand, dtype: torch.dtype) -> Operand:
     if dtype not in FLOAT_DTYPES or dtype == value.dtype:
         return value
@@ -189,23 +193,27 @@ def _cast(value: Operand, dtype: torch.dtype) -> Operand:
 
 
 def _spelled_out(part: object) -> object:
-    """A quantizer or rotation as JSON can hold it. Formats are compared by value, and functions by name."""
+    """A format, quantizer or rotation as JSON can hold it. Of a function, that is its name."""
     if isinstance(part, Record):
-        fields = {name: _spelled_out(getattr(part, name)) for name in part.__match_args__ if name != "format"}
+        fields = {name: _spelled_out(getattr(part, name)) for name in part.__match_args__}
         return {"type": type(part).__name__} | fields
     if isinstance(part, tuple):
         return [_spelled_out(item) for item in part]
-    if part is None or isinstance(part, (str, int, float)):
+    if part is None or isinstance(part, (str, int)):
         return part
+    if isinstance(part, (float, torch.dtype)):
+        return str(part)
     return getattr(part, "__name__", type(part).__name__).lstrip("_")
 
 
 def _difference(found: Any, wanted: Any, name: str = "") -> str | None:
     """Only the fields that both sides have count, so that a later release can add some."""
     if isinstance(found, dict) and isinstance(wanted, dict):
-        differences = (_difference(found[field], wanted[field], field) for field in wanted if field in found)
+        differences = (
+            _difference(found[key], wanted[key], f"{name} {key}") for key in wanted if key in found
+        )
         return next(filter(None, differences), None)
-    return None if found == wanted else f"its {name} is {found}, and the layer's is {wanted}"
+    return None if found == wanted else f"its{name} is {found}, and the layer's is {wanted}"
 
 
 class _Decoded(torch.Tensor):
@@ -217,6 +225,8 @@ class _Decoded(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
             result = func(*args, **(kwargs or {}))
-            if writes_in_place(func) and isinstance(target := (*args, *(kwargs or {}).values())[0], cls):
+            if writes_in_place(func.__name__) and isinstance(
+                target := (*args, *(kwargs or {}).values())[0], cls
+            ):
                 target.packed.data = target
         return result

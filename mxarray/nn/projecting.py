@@ -23,7 +23,7 @@ from mxarray.nn.weights import Slot, Weight, held
 from mxarray.training import observing
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.training.variables import Variables, adaptives
+from mxarray.training.variables import adaptives
 
 Rule: TypeAlias = Recipe | Callable[[torch.Tensor, torch.Tensor, Groups | None, torch.Tensor], torch.Tensor]
 """A recipe, or a function `(x, w, groups, key)`."""
@@ -177,22 +177,12 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
     else:
         variables = layer_variables.for_step(x, w) if frozen is None else layer_variables.current()
         if use.expert is not None:
-            w, groups, variables = _as_one_group(x, w, variables, use.expert)
+            one = slice(use.expert, use.expert + 1)  # variables have an axis of experts
+            w = w[None] if isinstance(w, torch.Tensor) else frozen.weight(one)
+            groups = wrap_ends(torch.full((1,), len(x), device=x.device))
+            variables = tree_map(lambda each: each[one], variables)
         y = project(x, w, groups, rule, key, variables=variables)
     return y if stream is None or key is None or frozen is not None else stream.ticking(y)
-
-
-def _as_one_group(
-    x: torch.Tensor, w: Any, variables: Variables, expert: int
-) -> tuple[Any, Groups, Variables]:
-    """Variables have an axis of experts, so one expert needs it too."""
-    w = (
-        w[None]
-        if isinstance(w, torch.Tensor)
-        else type(w)(w.forward[None], w.dgrad, w.recipe, w.rotation_keys)
-    )
-    groups = wrap_ends(torch.full((1,), len(x), device=x.device))
-    return w, groups, tree_map(lambda each: each[expert : expert + 1], variables)
 
 
 def _product(x: torch.Tensor, w: Any, groups: Groups | None, rule: Rule | None, key: Any) -> torch.Tensor:

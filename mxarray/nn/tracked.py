@@ -3,6 +3,7 @@
 It serves code that multiplies by the weight itself: a parent, a fused path, or a forward that is not ours.
 """
 
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core import contraction
+from mxarray.core import contraction, torch_internals
+from mxarray.core.dynamo_internals import constant_under_compile, uncompiled
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.torch_internals import (
-    function_name,
     multi_head_attention_body,
     tree_leaves,
     tree_map,
@@ -40,7 +41,7 @@ class Tracked(torch.Tensor):
     sources: tuple[Weight, ...]
     view_of: View | None
     """None once it is neither the weight nor one of its experts."""
-    values: torch.Tensor | None  # type: ignore[assignment]
+    held: torch.Tensor | None
     """None for a frozen weight that nothing has decoded."""
 
     @classmethod
@@ -50,12 +51,19 @@ class Tracked(torch.Tensor):
             with without_torch_function():
                 return func(*tree_map(_likeness, args), **kwargs)
         if name == "multi_head_attention_forward":
-            return multi_head_attention_body()(*args, **kwargs)
-        if _is_called_by_mxarray():
+            return uncompiled(multi_head_attention_body, *args, **kwargs)
+        if (caller := _caller()).startswith(("torch._dynamo", "torch._subclasses")):
+            with without_torch_function():
+                return func(*args, **kwargs)
+        # Whoever hands a weight to `mx.quantize` or `mx.project` has chosen its precision.
+        if caller.startswith("mxarray.") and caller != __name__:
             return func(*tree_map(plain, args), **tree_map(plain, kwargs))
         if name in _PRODUCTS and (y := _PRODUCTS[name](*args, **kwargs)) is not None:
             return y
         return _other_operation(func, name, args, kwargs)
+
+
+function_name = constant_under_compile(torch_internals.function_name)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -83,8 +91,8 @@ _ESCAPES = _names("data_ptr numpy tolist untyped_storage __array__ __dlpack__")
 def _tracked(
     values: torch.Tensor | None, like: torch.Tensor, sources: tuple[Weight, ...], view: View | None
 ) -> Tracked:
-    result = like.as_subclass(Tracked)
-    result.sources, result.view_of, result.values = sources, view, values
+    result = (like[...] if torch.compiler.is_compiling() else like).as_subclass(Tracked)
+    result.sources, result.view_of, result.held = sources, view, values
     return result
 
 
@@ -112,29 +120,33 @@ def _warn(source: Weight, cause: str) -> None:
 
 
 def _likeness(x: Any) -> Any:
-    return x.values if isinstance(x, Tracked) and x.values is not None else x
+    return x.held if isinstance(x, Tracked) and x.held is not None else x
 
 
 def plain(x: Any) -> Any:
     """The values of a stand-in. Anything else passes through."""
     if not isinstance(x, Tracked):
         return x
-    if x.values is not None:
-        return x.values
+    if x.held is not None:
+        return x.held
     (source,), view = x.sources, x.view_of or View()
     w = source.held.decoded(view.expert)
     return (w if view.swapped == source.slot.stored_nk else w.mT).reshape(x.shape)
 
 
-def _is_called_by_mxarray() -> bool:
-    """Whoever hands a weight to `mx.quantize` or `mx.project` has chosen its precision."""
-    if torch.compiler.is_compiling():
-        return False
+def _caller() -> str:
+    """The module whose code made the call."""
+    if torch.compiler.is_dynamo_compiling():
+        return ""
     frame: Any = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+    while frame.f_globals.get("__name__") in (
+        "torch._ops",
+        "torch._tensor",
+        "torch.functional",
+        "torch.overrides",
+    ):
         frame = frame.f_back
-    caller = frame.f_globals.get("__name__", "")
-    return bool(caller.startswith("mxarray.") and caller not in (__name__, contraction.__name__))
+    return str(frame.f_globals.get("__name__"))
 
 
 def _moved(w: Tracked, name: str, args: Sequence[Any]) -> View | None:
@@ -182,8 +194,10 @@ def _other_operation(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     weights = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tracked)]
     w = weights[0]
     is_first = len(args) > 0 and args[0] is w
+    if name == "unbind" and args[1:] in ((), (0,)) and not kwargs:  # each expert stays known
+        return tuple([_other_operation(operator.getitem, "__getitem__", (w, i), {}) for i in range(len(w))])
     view = _moved(w, name, args[1:]) if is_first and not kwargs else None
-    if w.values is None and is_first:
+    if w.held is None and is_first:
         with without_torch_function():
             like = func(*args, **kwargs) if view is not None else None
             probe = func(w.new_empty(0), *args[1:], **kwargs) if name in _CASTS else None
@@ -191,8 +205,8 @@ def _other_operation(func: Any, name: str, args: Any, kwargs: Any) -> Any:
             return _tracked(None, like, w.sources, view)
         if isinstance(probe, torch.Tensor) and (probe.dtype, probe.device) == (w.dtype, w.device):
             return w
-    if writes_in_place(func) and (is_first or not args):
-        if isinstance(w.sources[0].held, Packed) and (w.values is None or w.view_of is not None):
+    if writes_in_place(name) and (is_first or not args):
+        if isinstance(w.sources[0].held, Packed) and (w.held is None or w.view_of is not None):
             raise RuntimeError(
                 f"nn.convert: the model writes to the frozen weight of {w.sources[0].label} with {name}. "
                 "Exclude the layer, or leave out frozen."
@@ -220,18 +234,24 @@ def _agree(sources: Sequence[Weight]) -> bool:
     return all([kind == kinds[0] for kind in kinds[1:]])
 
 
-def _project(x: torch.Tensor, w: Tracked, groups: Groups | None) -> torch.Tensor:
-    """`x @ w`, for `w [K, N]` or `[G, K, N]`."""
-    (_, module, slot), view = w.sources[0], w.view_of
+def _project(
+    x: torch.Tensor,
+    w: Tracked,
+    view: View | None,
+    arranged: Callable[..., torch.Tensor],
+    groups: Groups | None,
+) -> torch.Tensor:
+    """`x @ arranged(w)`, where that is `[K, N]` or `[G, K, N]` and relates to the weight as `view` says."""
+    _, module, slot = w.sources[0]
     if slot.stacked is not None and w.ndim == 2 and view is not None and view.expert is None:
         view = None
     if view is not None and slot.stored_nk is None and not torch.compiler.is_compiling():
         known = slot._replace(stored_nk=view.swapped)
         module._mxarray_slots = tuple([known if each == slot else each for each in module._mxarray_slots])
     if view is not None and slot.stored_nk in (None, view.swapped):
-        use = Use(w.values, view.expert)
+        use = Use(None if w.held is None else arranged(w.held), view.expert)
     else:
-        use = Use(plain(w), is_whole=False)
+        use = Use(arranged(plain(w)), is_whole=False)
     return projecting.apply(module, slot, x, groups, use, w.sources[1:])
 
 
@@ -240,21 +260,19 @@ def _einsum(spec: object, *operands: Any) -> torch.Tensor | None:
     operands = (
         tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], (list, tuple)) else operands
     )
-    if not isinstance(spec, str) or len(operands) != 2 or all([isinstance(x, Tracked) for x in operands]):
+    if not isinstance(spec, str) or sorted([isinstance(x, Tracked) for x in operands]) != [False, True]:
         return None
     x, w = operands
-    if not (isinstance(x, Tracked) or isinstance(w, Tracked)):
-        return None
     lhs, rhs, out = contraction.terms("einsum", spec, (x.ndim, w.ndim))
     x, w, labels = (w, x, (rhs, lhs, out)) if isinstance(x, Tracked) else (x, w, (lhs, rhs, out))
-    plan = contraction.contraction("einsum", labels, x.shape, w.shape)
-    x, w = plan.left(x), plan.right(w)
-    if not (plan.summed and isinstance(w, Tracked)):
+    plan, view = contraction.contraction("einsum", labels, x.shape, w.shape), w.view_of
+    if not plan.summed:
         return None
-    if x.ndim == 2:
-        return plan.result(_project(x, w, None))
-    groups = wrap_ends(torch.arange(1, len(x) + 1, device=x.device) * x.shape[1])
-    return plan.result(_project(x.flatten(0, 1), w, groups))
+    is_matrix = (len(plan.summed), len(plan.columns)) == (1, 1) and plan.rhs[:-2] == plan.batch
+    view = View(view.expert, view.swapped != (plan.rhs[-1] in plan.summed)) if view and is_matrix else None
+    x = plan.left(x)
+    groups = wrap_ends(torch.arange(1, len(x) + 1, device=x.device) * x.shape[1]) if plan.batch else None
+    return plan.result(_project(x.flatten(0, -2), w, view, plan.right, groups))
 
 
 def _matmul(
@@ -269,7 +287,7 @@ def _matmul(
 def _linear(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor | None:
-    y = _matmul(input, weight.t())
+    y = _einsum("...k,nk->...n" if weight.ndim == 2 else "...k,k->...", input, weight)
     return y if y is None or bias is None else y + plain(bias).to(y.dtype)
 
 
@@ -293,7 +311,7 @@ def _grouped_mm(
         or out_dtype not in (None, x.dtype)
     ):
         return None
-    return _project(x, w, wrap_ends(offs.long()))
+    return _project(x, w, w.view_of, lambda w: w, wrap_ends(offs.long()))
 
 
 _PRODUCTS: dict[str, Callable[..., torch.Tensor | None]] = {

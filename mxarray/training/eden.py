@@ -16,6 +16,8 @@ from mxarray.core.tensor import QuantizedTensor, evolve, geometry
 from mxarray.formats import Format, Quantizer, Request, per_tensor
 from mxarray.formats.quantizer import as_quantizer
 from mxarray.formats.two_level import full_range
+from mxarray.primitives.backends import selection
+from mxarray.primitives.primitive import Context, Primitive
 from mxarray.primitives.reblock import refined
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.rules.quantize import dequantize, quantize
@@ -86,13 +88,38 @@ def _with_headroom(quantizer: Quantizer) -> Quantizer:
 def _corrected(eden: Eden, x: torch.Tensor, axis: int, groups: Groups | None, key: Any) -> QuantizedTensor:
     q = eden.quantizer(x, axis, groups, key)
     key, x = required_key("Eden", key, "rounding the scales", x.device), x.detach()
+    if not isinstance(x.shape[q.axis], torch.SymInt):
+        return _correct(eden, x, q, key)
+    # The steps depend on the length, so a graph for any length holds them as one operator.
+    context = Context("Eden", selection.owner(x.device), check=False)
+    data, scales = _any_length.bind(context, x, q, key, eden=eden)
+    return evolve(q, data=data, scales=scales)
+
+
+def _run(
+    _: Context, x: torch.Tensor, q: QuantizedTensor, key: torch.Tensor, eden: Eden
+) -> list[torch.Tensor]:
+    q = _correct(eden, x, q, key)
+    return [part.clone(memory_format=torch.contiguous_format) for part in (q.data, q.scales)]
+
+
+def _shapes(
+    _: Context, x: torch.Tensor, q: QuantizedTensor, key: torch.Tensor, eden: Eden
+) -> list[torch.Tensor]:
+    return [part.new_empty(part.shape) for part in (q.data, q.scales)]
+
+
+_any_length = Primitive("eden", _run, _shapes)
+
+
+def _correct(eden: Eden, x: torch.Tensor, q: QuantizedTensor, key: torch.Tensor) -> QuantizedTensor:
     split, length = geometry(q).split, x.shape[q.axis]
     if split is None and length % _SHORTEST == 0:
         return evolve(q, scales=_corrected_scales(x.float(), q, eden.size, key.flip(0)))
     place, extent = row_indices.places(length, split, x.device)
     short = (place >= extent // _SHORTEST * _SHORTEST).view(-1, *[1] * (-1 - q.axis))
     scales = _corrected_scales(x.float().masked_fill(short, 0), q, eden.size, key.flip(0))
-    rest = _with_headroom(eden.quantizer)(x, axis, groups, key)
+    rest = _with_headroom(eden.quantizer)(x, q.axis, q.groups, key)
     by_scale = blocks(short.expand(x.shape), geometry(q))[..., 0].bool()
     by_byte = (
         short

@@ -114,7 +114,8 @@ def test_a_compiled_model_trains_with_the_same_bits_and_compiles_once(backend):
     with torch.compiler.set_stance("fail_on_recompile"):
         found = train(model, [1, 2], compiled)
     tolerance = 0 if backend == "aot_eager" else 1e-5
-    torch.testing.assert_close(found, train(eager, range(3)), rtol=tolerance, atol=tolerance)
+    train(eager, [0])
+    torch.testing.assert_close(found, train(eager, [1, 2]), rtol=tolerance, atol=tolerance)
 
 
 def test_copies_and_casts_keep_the_state():

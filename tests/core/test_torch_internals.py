@@ -1,4 +1,4 @@
-"""Torch's private interfaces stay in two files, and those of its compiler matter only to compiling."""
+"""Torch's private interfaces stay in three files, and those of its compiler matter only to compiling."""
 
 import ast
 import re
@@ -14,7 +14,7 @@ from mxarray.core.torch_internals import Observer, is_concrete
 from tests.helpers import run_python
 
 ROOT = Path(__file__).parents[2]
-HOMES = {"torch_internals.py", "dynamo_internals.py"}
+HOMES = {"autograd_internals.py", "torch_internals.py", "dynamo_internals.py"}
 PRIVATE = re.compile(r"\.(_(?!_)|experimental\b)")
 # Private attributes of tensors and operators, but for names that our own classes use too.
 MEMBERS = {name for name in (*dir(torch.Tensor), "_schema") if PRIVATE.match(f".{name}")}

@@ -63,7 +63,7 @@ def test_loading_onto_meta_without_assign_says_so():
 def test_another_recipes_state_is_refused(made, wanted, cause):
     model = frozen(recipe=getattr(mx.recipes, wanted))
     before = model[0].weight.value
-    with pytest.raises(ValueError, match=rf"0\.weight was made .* its {cause} is"):
+    with pytest.raises(ValueError, match=rf"0\.weight was made .* its .*{cause}.* is"):
         model.load_state_dict(frozen(recipe=getattr(mx.recipes, made)).state_dict())
     assert model[0].weight.value is before
 
@@ -89,6 +89,16 @@ def test_distributed_checkpoints(tmp_path):
         dcp.load(state := get_model_state_dict(loaded), checkpoint_id=tmp_path)
     set_model_state_dict(loaded, state)
     same(loaded(X), source(X))
+
+
+def test_the_state_is_saved_as_whole_values(tmp_path):
+    state = (source := frozen()).state_dict()
+    mx.save(tmp_path / "a", state)
+    torch.save(state, tmp_path / "b")
+    for each in (state, mx.load(tmp_path / "a"), torch.load(tmp_path / "b", weights_only=True)):
+        same(mx.dequantize(each["0.weight._extra_state"]["value"]), mx.dequantize(source[0].weight.value))
+        (other := frozen()).load_state_dict(each)
+        same(other(X), source(X))
 
 
 def test_transformers_tools(tmp_path):
@@ -127,14 +137,22 @@ def test_lora_trains_and_merges(safe, rotation):
     assert all(row.covered for row in mx.nn.summary(again).rows[1:])
 
 
-@pytest.mark.parametrize("name", mx.recipes.__all__)
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_new_token_count_does_not_recompile(name, is_frozen):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, kind",
+    [(name, "dense") for name in mx.recipes.__all__]
+    + [(name, kind) for name in ("nvfp4", "quartet", "quartet2") for kind in ("grouped", "frozen")],
+)
+def test_a_new_token_count_does_not_recompile(name, kind):
+    """Torch specializes on a length of 1, so tokens that fit in one block have a graph of their own."""
     torch.compiler.reset()
-    layer = mx.nn.convert(torch.nn.Linear(64, 32), getattr(mx.recipes, name), frozen=is_frozen)
+    layer = mx.nn.GroupedLinear(3, 64, 32) if kind == "grouped" else torch.nn.Linear(64, 32)
+    recipe, key = getattr(mx.recipes, name), mx.random.key(0)
+    layer = mx.nn.convert(layer, recipe, frozen=kind == "frozen", key=key).eval()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    for count, tokens in enumerate([5, 16, 33, 64, 128, 200]):
+    for count, tokens in enumerate([130, 144, 161, 256, 384]):
+        x = torch.randn(tokens, 64, requires_grad=True)
+        groups = [mx.Groups.from_counts([tokens - 9, 0, 9])] * (kind == "grouped")
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
-            y = compiled(torch.randn(tokens, 64, requires_grad=True))
-        y.sum().backward()
-        assert y.shape == (tokens, 32)
+            results = [run(x, *groups) for run in (compiled, layer)]
+        same(*[(y, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])) for y in results])

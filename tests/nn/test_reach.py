@@ -80,10 +80,24 @@ def test_an_unquantized_recipe_keeps_values_and_gradients(use):
 
 
 @frozen_or_not
-def test_a_parent_compiles_into_one_graph(frozen):
-    use = lambda m, x: F.linear(m.b(x.to(m.b.weight.dtype)) / 32, m.a.weight)  # noqa: E731
-    low = mx.nn.convert(Parent(use), mx.recipes.mxfp4, frozen=frozen)
+@pytest.mark.parametrize("use", USES)
+def test_a_parent_compiles_into_one_graph(use, frozen):
+    torch.compiler.reset()
+    model = Parent(lambda m, x: USES[use](m, x.to(m.b.weight.dtype)))
+    low = mx.nn.convert(model, mx.recipes.mxfp4, frozen=frozen)
     assert (torch.compile(low, backend="aot_eager", fullgraph=True)(X) == 32).all()
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_compiled_attention_is_quantized(is_subclass):
+    layer, x = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
+    if is_subclass:
+        layer.self_attn = type("Own", (torch.nn.MultiheadAttention,), {})(32, 2, batch_first=True)
+    low = mx.nn.convert(layer, mx.recipes.mxfp4)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            torch.compile(low, backend="aot_eager", fullgraph=not is_subclass)(x), low(x)
+        )
 
 
 @frozen_or_not
