@@ -65,6 +65,7 @@ from mxarray.training.adaptive import Adaptive
 from mxarray.training.clipping import clipped
 from mxarray.training.delayed import Delayed
 from mxarray.training.eden import Eden
+from mxarray.training.fused import Fused
 from mxarray.training.learned import Learned
 from mxarray.training.plan import Plan
 from mxarray.training.prepared import PreparedWeight, prepare
@@ -100,6 +101,7 @@ __all__ = [
     "Element",
     "FallbackWarning",
     "Format",
+    "Fused",
     "Groups",
     "Hadamard",
     "Integer",

@@ -5,22 +5,28 @@ import torch
 from mxarray import formats
 from mxarray.formats import Hadamard, Quantizer, QuantizerLike
 from mxarray.training.eden import Eden
+from mxarray.training.fused import Fused
 from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.static import Static
 
 __all__ = [
     "fp8",
     "fp8_blockwise",
+    "fp8_channel",
     "hif4",
     "hif8",
+    "int4_w4a8",
     "int8",
     "mxfp4",
     "mxfp4_unbiased",
+    "mxfp4_w4a4",
     "mxfp4_w4a16",
     "mxfp8",
     "nvfp4",
     "nvfp4_four_over_six",
     "nvfp4_w4a4",
     "nvfp4_w4a16",
+    "nvfp4_w4a16_fused",
     "quartet",
     "quartet2",
     "w4a8",
@@ -86,6 +92,31 @@ nvfp4_w4a4 = Recipe.forward_only(formats.nvfp4, formats.nvfp4)
 
 mxfp4_w4a16 = Recipe.forward_only(None, _fp4)
 """For QAT and serving: MXFP4 weights, and unquantized activations."""
+
+mxfp4_w4a4 = Recipe.forward_only(_fp4.replace(scale_rule="even"), _fp4)
+"""For QAT and serving: MXFP4 weights, and MXFP4 activations with the scales of compressed-tensors."""
+
+fp8_channel = Recipe.forward_only(formats.per_axis(formats.e4m3), formats.per_axis(formats.e4m3))
+"""For QAT and serving: E4M3 weights per channel, and E4M3 activations per token."""
+
+int4_w4a8 = Recipe.forward_only(formats.per_axis(formats.int8), formats.per_axis(formats.int4))
+"""For QAT and serving: INT4 weights per channel, and INT8 activations per token."""
+
+nvfp4_w4a16_fused = Recipe.forward_only(None, Fused(formats.nvfp4))
+"""`nvfp4_w4a16` with one global scale for q, k and v, and one for gate and up, as vLLM serves it."""
+
+# These three need variables, so they are not in `__all__`.
+
+nvfp4_w4a4_static = Recipe.forward_only(Static(formats.nvfp4), Fused(formats.nvfp4))
+"""`nvfp4_w4a16_fused` with NVFP4 activations under a static global scale, as vLLM serves it."""
+
+fp8_static = Recipe.forward_only(Static(_e4m3), Fused(_e4m3))
+"""For QAT and serving: E4M3 with one scale per tensor, which for activations is static."""
+
+int8_static = Recipe.forward_only(
+    Static(Quantizer(formats.per_tensor(formats.int8), symmetric=False)), formats.per_axis(formats.int8)
+)
+"""For QAT and serving: INT8 weights per channel, and INT8 activations with a static scale and zero point."""
 
 # TransformerEngine's fixed signs: bit i of this mask is set for a minus.
 _turn16 = Hadamard(16, [1 - 2 * (0xD7E8 >> i & 1) for i in range(16)])

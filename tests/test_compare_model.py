@@ -53,6 +53,15 @@ def test_the_figures_are_those_of_the_converted_model(folder, tmp_path, capsys, 
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_nvfp4_is_measured_as_it_is_served_and_the_report_says_so(folder, tmp_path, capsys):
+    (tmp_path / "text").write_text(TEXT)
+    options = "--text", tmp_path / "text", "--json", tmp_path / "report.json"
+    assert compare(folder, *options, "--recipe", "nvfp4", "nvfp4_w4a4") == 0
+    _, trained, served = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert trained["kl"] == pytest.approx(served["kl"], rel=1e-3) and trained["untiled"] > served["untiled"]
+    assert "\nnvfp4: weights in 1 x 16 blocks, as they are served" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "content", "message"),
     [

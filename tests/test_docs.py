@@ -11,12 +11,14 @@ import pytest
 import torch
 
 import mxarray as mx
+from tests.saving.models import publish, tiny
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 INDEX = ROOT / "docs/README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *DOCS]
+STAND_IN = "HuggingFaceTB/SmolLM2-135M"  # a folder of this name keeps the examples off the network
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 
@@ -51,6 +53,8 @@ def anchors(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if STAND_IN in page.read_text("utf-8"):
+        publish(tmp_path / STAND_IN, tiny())
     assert "mx" in run_examples(page)
 
 

@@ -7,10 +7,16 @@ import sys
 from collections.abc import Sequence
 
 import mxarray
-from mxarray.cli import compare, doctor, inspect, verify
+from mxarray.cli import compare, doctor, inspect, quantize, verify
 from mxarray.cli.arguments import CommandError, Parser
 
-_SUBCOMMANDS = {"compare": compare, "doctor": doctor, "inspect": inspect, "verify": verify}
+_SUBCOMMANDS = {
+    "compare": compare,
+    "doctor": doctor,
+    "inspect": inspect,
+    "quantize": quantize,
+    "verify": verify,
+}
 
 
 def _parser() -> Parser:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 import mxarray as mx
-from mxarray.cli import devices, measures
+from mxarray.cli import devices, language_model, measures
 from mxarray.cli.arguments import CommandError
 from mxarray.core.torch_internals import tree_map
-from mxarray.nn import selection
 from mxarray.nn.weights import is_experts
 
 _WINDOW = 512
@@ -30,6 +29,8 @@ class Result(NamedTuple):
     seconds: float
     layers: dict[str, float]
     """Each converted layer's SNR in decibels, on the unquantized model's input to it."""
+    untiled: bool = False
+    """Whether NVFP4 weights were in 1 x 16 blocks, as they are served, in place of the recipe's tiles."""
 
 
 class Report(NamedTuple):
@@ -68,21 +69,6 @@ def _text(path: Path | None) -> str:
         ) from error
 
 
-def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    try:
-        import transformers
-    except ImportError as error:
-        raise CommandError("--model needs transformers. Install mxarray's models extra.") from error
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False
-        )
-        return tokenizer, model.eval()
-    except Exception as error:  # transformers, the hub client and safetensors each have their own
-        raise CommandError(f"cannot load --model {name} as a causal language model: {error}") from error
-
-
 def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.Tensor]:
     # Far more characters than any tokenizer needs for them, so that a long file costs no more time.
     ids = tokenizer(text[: 64 * count], verbose=False)["input_ids"][:count]
@@ -94,23 +80,6 @@ def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.
             f"predicting needs at least 2 tokens, got {len(ids)}. Give a longer --text or more --tokens."
         )
     return windows
-
-
-def _layers(model: Any, include: list[str] | None) -> list[str]:
-    """By default the experts, or in a dense model every linear layer but the output head."""
-    try:
-        names = selection.selected(model, include or "*", ())
-    except ValueError as error:
-        raise CommandError(str(error).replace("nn.convert: include=", "--include ")) from error
-    if include:
-        return names
-    routed = [name for name in names if is_experts(model.get_submodule(name))]
-    names = routed or [
-        name for name in names if model.get_submodule(name) is not model.get_output_embeddings()
-    ]
-    if not names:
-        raise CommandError("this model has no experts, and no torch.nn.Linear but its head.")
-    return names
 
 
 def _logits(
@@ -184,13 +153,13 @@ def _placed(model: torch.nn.Module, device: torch.device) -> tuple[torch.nn.Modu
 def measure(options: argparse.Namespace, recipes: list[str], device: torch.device) -> Report:
     text, dtype_name, on_cpu = _text(options.text), options.dtype or "bfloat16", device.type == "cpu"
     dtype, exact_name = getattr(torch, dtype_name), dtype_name if on_cpu else "float32"
-    tokenizer, model = _load(options.model, getattr(torch, exact_name))
+    tokenizer, model = language_model.load("--model", options.model, getattr(torch, exact_name))
     from tqdm import tqdm
 
     longest = min(_WINDOW, getattr(model.config, "max_position_embeddings", None) or _WINDOW)
     windows, names = (
         _windows(tokenizer, text, options.tokens or _WINDOW, longest),
-        _layers(model, options.include),
+        language_model.layers(model, options.include, [], experts_first=True),
     )
     torch.manual_seed(0)
     passes = len(recipes) + (1 if on_cpu else 2)
@@ -202,22 +171,21 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
         if not on_cpu:
             if dtype_name != exact_name:  # a cast would also round the buffers that loading keeps in float32
                 del model
-                model = _load(options.model, dtype)[1]
+                model = language_model.load("--model", options.model, dtype)[1]
             model, baseline = _placed(model, device)
             model(windows[0].to(device), use_cache=False)
             outputs = list(_logits(model, windows, device, progress))
         results = [Result("unquantized", *_scores(outputs, exact, windows), {})]
         for recipe in recipes:
             progress.set_description(recipe)
-            converted = mx.nn.convert(
-                model, getattr(mx.recipes, recipe), [glob.escape(name) for name in names], frozen=True
-            )
+            served = language_model.without_tiles(getattr(mx.recipes, recipe))
+            converted = mx.nn.convert(model, served, [glob.escape(name) for name in names], frozen=True)
             layers = {
                 name: _layer_snr(converted.get_submodule(name), call, device, dtype)
                 for name, call in seen.items()
             }
             scores = _scores(_logits(converted, windows, device, progress), exact, windows)
-            results.append(Result(recipe, *scores, layers))
+            results.append(Result(recipe, *scores, layers, served != getattr(mx.recipes, recipe)))
             del converted
     return Report(
         model=options.model,

@@ -26,11 +26,14 @@ def text(report: Report) -> str:
         f"\nKL and SNR are against the unquantized {report.exact_dtype} model on the CPU.",
         f"Times are against the unquantized {report.dtype} model on {report.device}: {report.baseline}.",
     ]
+    untiled = ", ".join(result.recipe for result in others if result.untiled)
+    tiles = f"\n{untiled}: weights in 1 x 16 blocks, as they are served. Training uses 16 x 16 tiles."
     return "\n".join(
         [
             f"Model: {report.model}, {report.dtype}; {len(others[0].layers)} layers converted and frozen",
             f"Text:  {report.tokens} tokens of {report.text}\n",
             table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
+            *([tiles] if untiled else []),
             *([] if report.device.startswith("cpu") else notes),
             "\nLoss and KL are in nats for each token. The worst layers, by SNR on their unquantized inputs:",
             *(f"{result.recipe}: {_worst(result)}" for result in others),

@@ -26,6 +26,7 @@ from mxarray.primitives.layouts import portable
 from mxarray.training.adaptive import Adaptive
 from mxarray.training.delayed import Delayed
 from mxarray.training.eden import Eden
+from mxarray.training.fused import Fused
 from mxarray.training.learned import Learned
 from mxarray.training.prepared import PreparedWeight
 from mxarray.training.recipe import Dot, Recipe
@@ -203,6 +204,7 @@ SCHEMAS = {
     "Learned": Schema(Learned, "format", since=2),
     "Delayed": Schema(Delayed, "format history margin", since=2),
     "Static": Schema(Static, "format", since=2),
+    "Fused": Schema(Fused, "format", since=2),
     "Variables": Schema(Variables, "params state quantizers", _variables, since=2),
     "Hadamard": Schema(Hadamard, "size signs"),
     "Dot": Schema(Dot, "lhs rhs rotation"),

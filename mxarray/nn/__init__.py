@@ -5,6 +5,16 @@ from mxarray.nn.coverage import summary
 from mxarray.nn.linear import GroupedLinear, Linear
 from mxarray.nn.loading import from_pretrained
 from mxarray.nn.monitoring import monitor
+from mxarray.nn.saving import save_pretrained
 from mxarray.nn.stepping import share_state
 
-__all__ = ["GroupedLinear", "Linear", "convert", "from_pretrained", "monitor", "share_state", "summary"]
+__all__ = [
+    "GroupedLinear",
+    "Linear",
+    "convert",
+    "from_pretrained",
+    "monitor",
+    "save_pretrained",
+    "share_state",
+    "summary",
+]

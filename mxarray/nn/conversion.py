@@ -13,7 +13,7 @@ from mxarray import random
 from mxarray.core.errors import check_flag, describe
 from mxarray.core.keys import check_key
 from mxarray.core.tensor import Operand
-from mxarray.nn import copying, experts, guarding, projecting, selection, sharded, stepping
+from mxarray.nn import copying, experts, fusing, guarding, projecting, selection, sharded, stepping
 from mxarray.nn.linear import Conv1D, Linear, MultiheadAttention
 from mxarray.nn.packed import Packed
 from mxarray.nn.projecting import Rule
@@ -183,6 +183,8 @@ def convert(
         id(weight.module._parameters.get(weight.slot.attribute, weight)): weight.name for weight in weights
     }
     result = copying.copied(model, parameters)
+    if any(fusing.is_fused(choice.rule) for choice in chosen.values()):
+        fusing.link(result)
     for module, name in {result.get_submodule(name): name for name in chosen}.items():
         _adopt(name, module, *chosen[name])
         with _with_weights(module):

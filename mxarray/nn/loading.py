@@ -15,6 +15,7 @@ from mxarray.checkpoints.checkpoint import Checkpoint, checked_arguments, readin
 from mxarray.checkpoints.scheme import Inputs
 from mxarray.checkpoints.shards import some_of
 from mxarray.checkpoints.sources import Local, locate
+from mxarray.checkpoints.writing.writer import INPUT_RULES
 from mxarray.core.errors import check_dtype
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.formats import Quantizer
@@ -101,6 +102,8 @@ def _inputs(checkpoint: Checkpoint, name: str, placement: Placement) -> Inputs |
 
 
 def _install(model: Any, weight: Weight, q: QuantizedTensor, inputs: Inputs | None) -> None:
+    if inputs is not None and (rule := getattr(model.config, INPUT_RULES, {}).get(weight.layer)):
+        inputs = inputs._replace(quantizer=inputs.quantizer.replace(scale_rule=rule))
     activations = inputs and (Static(inputs.quantizer) if inputs.static else inputs.quantizer)
     recipe = Recipe.forward_only(activations, Quantizer(q.format, symmetric=q.zero_point is None))
     conversion.install(model, weight, q.mT, recipe)

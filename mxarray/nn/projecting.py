@@ -15,7 +15,7 @@ from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand
 from mxarray.core.torch_internals import tree_map
-from mxarray.nn import sharded
+from mxarray.nn import fusing, sharded
 from mxarray.nn.key_stream import KeyStream
 from mxarray.nn.packed import Packed  # pickles of format version 1 find it here
 from mxarray.nn.variables import LayerVariables
@@ -23,7 +23,7 @@ from mxarray.nn.weights import Slot, Weight, held
 from mxarray.training import observing
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
-from mxarray.training.variables import adaptives
+from mxarray.training.variables import Variables, adaptives
 
 Rule: TypeAlias = Recipe | Callable[[torch.Tensor, torch.Tensor, Groups | None, torch.Tensor], torch.Tensor]
 """A recipe, or a function `(x, w, groups, key)`."""
@@ -88,21 +88,28 @@ def equip(module: Any, slot: Slot, key: torch.Tensor | None = None) -> None:
         setattr(module, _attribute(name, "variables"), new.train(module.training))
 
 
-def freeze(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> None:
-    """Replace a parameter by its packed form, or by `value [..., K, N]`, which was rotated with `key`."""
+def packed(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> Packed:
+    """A parameter as its layer quantizes it now, or `value [..., K, N]`, which was rotated with `key`."""
     name, recipe = slot.attribute, module.recipe
     w, variables = held(module, name), variables_of(module, name)
     if key is None and _may_draw(recipe.forward):
         key = _draw_key(_stream(module, name))
-    packed = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
+    result = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
     if value is None:
-        packed.pack(w, None if variables is None else variables.current())
+        result.pack(w, fusing.with_shared_scale(module, None if variables is None else variables.current()))
+    return result
+
+
+def freeze(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> None:
+    """Replace a parameter by what `packed` gives."""
+    name = slot.attribute
+    frozen, variables = packed(module, slot, value, key), variables_of(module, name)
     if variables is not None:
         delattr(module, _attribute(name, "variables"))
     if variables is not None and "forward_lhs" in variables.quantizers:
         setattr(module, _attribute(name, "variables"), variables.only("forward_lhs"))
     delattr(module, name)
-    setattr(module, name, packed.train(module.training))
+    setattr(module, name, frozen.train(module.training))
 
 
 def repack(frozen: Packed, name: str, w: torch.Tensor) -> None:
@@ -167,7 +174,7 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
         sharded.check(Weight(getattr(module, "_mxarray_name", ""), module, slot), x, w, rule)
         y = sharded.product(lambda x, w, rule: _product(x, w, groups, rule, key), x, w, rule)
     elif layer_variables is None:
-        y = _product(x, w, groups, rule, key)
+        y = _product(x, w, groups, rule, key, fusing.with_shared_scale(module, None))
     elif not use.is_whole:
         raise ValueError(
             "nn.convert: the model multiplies by a part or a transpose of "
@@ -181,13 +188,20 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
             w = w[None] if isinstance(w, torch.Tensor) else frozen.weight(one)
             groups = wrap_ends(torch.full((1,), len(x), device=x.device))
             variables = tree_map(lambda each: each[one], variables)
-        y = project(x, w, groups, rule, key, variables=variables)
+        y = _product(x, w, groups, rule, key, fusing.with_shared_scale(module, variables))
     return y if stream is None or key is None or frozen is not None else stream.ticking(y)
 
 
-def _product(x: torch.Tensor, w: Any, groups: Groups | None, rule: Rule | None, key: Any) -> torch.Tensor:
+def _product(
+    x: torch.Tensor,
+    w: Any,
+    groups: Groups | None,
+    rule: Rule | None,
+    key: Any,
+    variables: Variables | None = None,
+) -> torch.Tensor:
     if rule is None or isinstance(rule, Recipe):
-        return project(x, w, groups, rule, key)
+        return project(x, w, groups, rule, key, variables=variables)
     return _call_function(rule, x, w, groups, key)
 
 

@@ -1,0 +1,61 @@
+"""Loading a language model and choosing its layers, for `mxarray quantize` and `mxarray compare --model`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mxarray as mx
+from mxarray.cli.arguments import CommandError
+from mxarray.nn import selection
+from mxarray.nn.weights import is_experts
+
+
+def load(option: str, name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """The tokenizer and the unquantized model."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise CommandError(f"{option} needs transformers. Install mxarray's models extra.") from error
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if hasattr(config, "quantization_config") or Path(name, "quant_model_description.json").exists():
+            raise ValueError("it is already quantized. Give the model that it was made from.")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False
+        )
+        return tokenizer, model.eval()
+    except Exception as error:  # transformers, the hub client and safetensors each have their own
+        raise CommandError(f"cannot load {option} {name} as a causal language model: {error}") from error
+
+
+def layers(model: Any, include: list[str] | None, exclude: list[str], experts_first: bool) -> list[str]:
+    """By default all but the head and routers, or with `experts_first` only the experts, if there are any."""
+    try:
+        names = selection.selected(model, include or "*", exclude)
+    except ValueError as error:
+        message = str(error).removeprefix("nn.convert: ")
+        raise CommandError(
+            message.replace("include=", "--include ").replace("exclude=", "--exclude ")
+        ) from error
+    if include:
+        return names
+    routed = [name for name in names if experts_first and is_experts(model.get_submodule(name))]
+    names = routed or [
+        name
+        for name in names
+        if model.get_submodule(name) is not model.get_output_embeddings()
+        and not selection.is_router(model, name)
+    ]
+    if not names:
+        raise CommandError("this model has no layer to quantize but its head and routers.")
+    return names
+
+
+def without_tiles(recipe: mx.Recipe) -> mx.Recipe:
+    """NVFP4's tiles let both products of training share a weight's codes. A server has 1 x 16 blocks."""
+    weights = recipe.forward.rhs
+    if not (isinstance(weights, mx.Quantizer) and weights.format == mx.nvfp4_2d):
+        return recipe
+    return recipe.replace(forward=recipe.forward.replace(rhs=weights.replace(format=mx.nvfp4)))
