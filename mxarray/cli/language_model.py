@@ -11,15 +11,16 @@ from mxarray.nn import selection
 from mxarray.nn.weights import is_experts
 
 
-def load(option: str, name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
-    """The tokenizer and the unquantized model."""
+def load(option: str, name: str, dtype: torch.dtype | str, *, only_float: bool = False) -> tuple[Any, Any]:
+    """The tokenizer and the model."""
     try:
         import transformers
     except ImportError as error:
         raise CommandError(f"{option} needs transformers. Install mxarray's models extra.") from error
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if hasattr(config, "quantization_config") or Path(name, "quant_model_description.json").exists():
+        is_described = Path(name, "quant_model_description.json").exists()
+        if is_described or (only_float and hasattr(config, "quantization_config")):
             raise ValueError("it is already quantized. Give the model that it was made from.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(

@@ -41,7 +41,8 @@ def check_rule(operation: str, rule: object) -> None:
 def rule_name(rule: Rule | None) -> str:
     if not isinstance(rule, Recipe):
         return getattr(rule, "__name__", type(rule).__name__)
-    return next((name for name in recipes.__all__ if getattr(recipes, name) == rule), "custom")
+    presets = {name: each for name, each in vars(recipes).items() if isinstance(each, Recipe)}
+    return next((name for name, each in presets.items() if each == rule), "custom")
 
 
 def _may_draw(*dots: Dot) -> bool:

@@ -65,6 +65,11 @@ def _is_quantized(weight: Weight) -> bool:
             f"to a {type(weight.module).__name__}. Exclude it in mx.nn.convert, or write the model with "
             "mx.save(path, model.state_dict())."
         )
+    if not isinstance(weight.held, Packed) and weight.slot.attribute not in weight.module._parameters:
+        raise ValueError(
+            f"{_NAME}: needs plain weights, but {weight.name} is computed from others, as by pruning or "
+            "weight_norm. Convert the model with frozen=True first."
+        )
     return True
 
 

@@ -44,6 +44,7 @@ def test_values_and_gradients_are_those_of_the_joined_matrix_as_the_weights_chan
 def test_it_compiles():
     mlp, x = mx.nn.convert(tiny().model.layers[0].mlp, mx.recipes.nvfp4_w4a4_static), torch.randn(5, 128)
     torch.testing.assert_close(jit(mlp)(x), mlp(x))
+    assert "recipe=nvfp4_w4a4_static" in repr(mlp)
 
 
 def test_a_single_weight_is_quantized_as_usual():

@@ -182,3 +182,15 @@ def test_a_failed_write_leaves_the_folder_as_it_was(
     with pytest.raises(type(error)):
         save(mx.nn.convert(tiny(), R.w4a16), out, max_shard_size="20KB")
     assert (contents(out) if out.exists() else None) == before
+
+
+def test_a_computed_weight_must_be_frozen_first(tmp_path):
+    model = tiny()
+    torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].mlp.down_proj)
+    with pytest.raises(ValueError, match=r"down_proj\.weight is computed from others.*frozen=True"):
+        save(converted(model, R.int8), tmp_path)
+    names = stored(save(converted(model, R.int8, frozen=True), tmp_path))
+    assert [name.rpartition(".")[2] for name in sorted(names) if "down_proj" in name] == [
+        "weight",
+        "weight_scale",
+    ]
