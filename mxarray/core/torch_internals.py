@@ -317,7 +317,7 @@ def after_backward(function: Callable[[], None]) -> None:
 
 def without_torch_function() -> contextlib.AbstractContextManager[object]:
     """Within it, tensor subclasses are plain tensors."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[return-value]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def function_name(func: Any) -> str:

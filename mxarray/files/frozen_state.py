@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -42,12 +42,8 @@ class FrozenState(dict[str, Any]):
 
 def value_of(state: Mapping[str, Any], format: Format | None, dtype: torch.dtype) -> Operand:
     """The weight in a state of either form. A copy that a helper has made does not know its format."""
-    value: Operand
-    if "parts" in state:
-        layout = values.build(values.NAMES[Layout], state["parts"]["layout"])
-        value = values.build(
-            "QuantizedTensor", state["parts"] | {"format": format, "dtype": dtype, "layout": layout}
-        )
-    else:
-        value = state["value"]
-    return value
+    if "parts" not in state:
+        return cast(Operand, state["value"])
+    layout = values.build(values.NAMES[Layout], state["parts"]["layout"])
+    known = {"format": format, "dtype": dtype, "layout": layout}
+    return cast(Operand, values.build("QuantizedTensor", state["parts"] | known))

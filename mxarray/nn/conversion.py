@@ -102,10 +102,13 @@ def _with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choic
         for name, (rule, slots) in chosen.items()
         if (frozen or projecting.needs_variables(rule)) and any(slot.stored_nk is None for slot in slots)
     ]
+    weights = [
+        f"{name}.{slot.attribute}".removeprefix(".") for name in unknown for slot in chosen[name].slots
+    ]
     message = (
-        f"the weights of {selection.listed(name or 'the model itself' for name in unknown)} stay "
-        "unquantized, because frozen layers and adaptive quantizers must know which axis a product sums. "
-        "Convert the model without those first, run the result once, and then convert that."
+        f"{selection.listed(weights)} stay unquantized, because frozen layers and adaptive quantizers must "
+        "know which axis a product sums. If each is a stack of matrices, convert the model with a plain "
+        "recipe, run the result once, and then convert that."
     )
     if len(unknown) == len(chosen):
         raise ValueError(f"{NAME}: {message}")

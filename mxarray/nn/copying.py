@@ -79,7 +79,8 @@ class _Rebinding:
             if (new := self._changed([value.func, *value.args, *value.keywords.values()])) is None:
                 return value
             keywords = dict(zip(value.keywords, new[1 + len(value.args) :], strict=True))
-            return functools.update_wrapper(functools.partial(*new[: 1 + len(value.args)], **keywords), value)
+            rebound = functools.partial(new[0], *new[1 : 1 + len(value.args)], **keywords)
+            return functools.update_wrapper(rebound, value)
         if isinstance(value, types.FunctionType):
             self._done[id(value)] = value, value  # it may name itself
             self._done[id(value)] = value, self._function(value)
@@ -140,5 +141,6 @@ def snapshot(model: torch.nn.Module) -> None:
     """Give the model parameters and buffers of its own. Those that are tied stay tied."""
     memo: Memo = {}
     for module in model.modules():
-        for store in () if isinstance(module, Packed) else (module._parameters, module._buffers):
+        stores: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for store in () if isinstance(module, Packed) else stores:
             store.update({name: copy.deepcopy(part, memo) for name, part in store.items()})

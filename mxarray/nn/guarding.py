@@ -104,10 +104,11 @@ def _blank(*made_from: Any) -> object:
 def guard(module: torch.nn.Module, slots: tuple[Slot, ...], native: dict[str, type[Guarded]]) -> None:
     """Give the module its class. `native` has ours for the layers that we run, by their full name."""
     attributes, own = tuple(slot.attribute for slot in slots), type(module)
-    original = cls = parametrize.type_before_parametrizations(module)
+    original: Any = parametrize.type_before_parametrizations(module)
+    cls = original
     if not issubclass(original, Guarded):
         base = next((base for base in original.__mro__ if _full_name(base) in native), None)
-        ours = Guarded if base is None else native[_full_name(base)]
+        ours: Any = Guarded if base is None else native[_full_name(base)]
         if base is None or not issubclass(ours, base):
             bases = (ours, original) if base is original else (Guarded, original)
             cls = _class(bases, original, attributes)

@@ -29,7 +29,7 @@ class Linear(Guarded, torch.nn.Linear):
     """
 
     _mxarray_slots = (WEIGHT,)
-    weight = guarded("weight")  # type: ignore[assignment]
+    weight = guarded("weight")
 
     def __init__(
         self,

@@ -113,7 +113,7 @@ def _rules(recipe: Rules, names: list[str]) -> dict[str, Rule | None]:
     return rules
 
 
-def _check_aliases(layers: Mapping[str, torch.nn.Module], rules: Mapping[str, Rule | None]) -> None:
+def _check_aliases(layers: dict[str, torch.nn.Module], rules: Mapping[str, Rule | None]) -> None:
     """A layer with two names is one object, so it can have only one rule."""
     first = {module: name for name, module in reversed(layers.items()) if rules.get(name) is not None}
     for name, module in layers.items():
@@ -133,7 +133,9 @@ def is_router(model: torch.nn.Module, name: str) -> bool:
     block = model.get_submodule(parent)
     classes = type(model.get_submodule(name)).__name__ + type(block).__name__
     has_experts = any("expert" in child for child in (*block._modules, *block._parameters))
-    return bool(re.search("Router|Gating", classes)) or "router" in name or (has_experts and last == "gate")
+    if re.search("Router|Gating", classes) or last == "router" or (has_experts and last == "gate"):
+        return True
+    return parent.endswith(("gate", "router")) and is_router(model, parent)
 
 
 def choose(model: torch.nn.Module, recipe: Rules, include: Patterns, exclude: Patterns) -> dict[str, Choice]:

@@ -12,7 +12,7 @@ from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.formats import Quantizer
 from mxarray.nn.weights import Weight
-from mxarray.training.recipe import Recipe
+from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.variables import PLACES, adaptives
 from mxarray.transforms.rules.quantize import dequantize
 
@@ -89,7 +89,7 @@ def _joined(local: torch.Tensor, mesh: Any, placement: Any, length: int) -> Any:
 
 
 def _on_shards(recipe: Recipe, axis: int, length: int, mesh: Any) -> Recipe:
-    shard, changes = -(-length // mesh.size()), {}
+    shard, changes = -(-length // mesh.size()), dict[str, Dot]()
     for place in PLACES.values():
         if (cut := _SHARDED_AXES[axis].get(place.role)) is None:
             continue
@@ -109,9 +109,8 @@ def product(local: Callable[..., torch.Tensor], x: Any, w: Any, rule: "Rule | No
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     mesh, (placement,), last = w.device_mesh, w.placements, Shard(x.ndim - 1)
-    if placement.is_replicate():
-        wanted, x_gradient, result = Replicate(), Replicate(), Replicate()
-    else:
+    wanted, x_gradient, result = [placement] * 3
+    if not placement.is_replicate():
         by_rows = placement.is_shard(0)
         wanted, x_gradient, result = (last, last, Partial()) if by_rows else (Replicate(), Partial(), last)
         if isinstance(rule, Recipe):

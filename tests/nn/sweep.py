@@ -18,22 +18,39 @@ import mxarray as mx
 
 EXACT = mx.Recipe(*[mx.Dot(None, None)] * 3)
 IDS = torch.arange(3, 27).view(2, 12)
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 200_000_000
 
 SIZES = {
-    r"(hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_size|embedding_dim|dim|word_embed_proj_dim)": 64,
+    r"(hidden_size|d_model|n_embd|emb_dim|(word_)?embed_(proj_)?dim|embedding_(size|dim)|dim)": 64,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_inner|n_inner|d_ff|dff|dim_ff|feed_forward_size).*": 64,
     r"((n|num)_(attention_|key_value_|kv_)?heads?|(en|de)coder_attention_heads)": 2,
     r"(head_dim|d_head|dim_head|v_head_dim|kv_channels|.*lora_rank)": 32,
-    r"(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)": 16,
+    r"(qk_rope_head_dim|qk_nope_head_dim)": 32,
+    r"rotary_dim": 16,
     r"(num_local_experts|num_experts|n_routed_experts|moe_num_experts)": 4,
-    r"(num_experts_per_tok|moe_topk|moe_top_k|top_k_experts|moe_k)": 2,
-    r"(n_group|topk_group|first_k_dense_replace|num_dense_layers)": 1,
+    r"(num_experts_per_tok(en)?|moe_topk|moe_top_k|top_k_experts|moe_k)": 2,
+    r"(n_group|num_(expert_)?group|n_shared_experts|topk_group|first_k_dense_replace|num_dense_layers)": 1,
     r"(vocab_size|vocab_size_per_layer_input)": 128,
     r"(max_position_embeddings|n_positions|max_seq_len)": 64,
     r"(pad|bos|eos|decoder_start)_token_id": 1,
 }
 LAYERS = r"(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth)"
+OWN_SETTINGS = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 8},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4, "n_groups": 1},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 64},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 64},
+}
 
 
 def shrunk(config, layers, sizes):
@@ -44,19 +61,18 @@ def shrunk(config, layers, sizes):
             changes[name] = type(value)(**shrunk(value, layers, sizes))
         elif type(value) is int and re.fullmatch(LAYERS, name):
             changes[name] = min(value, layers)
-        elif type(value) is int:
-            changes |= {
-                name: min(value, size) for pattern, size in sizes.items() if re.fullmatch(pattern, name)
-            }
-        elif value is None and re.fullmatch(
-            r"num_(local_)?experts|n_routed_experts|num_experts_per_tok", name
-        ):
-            changes |= {name: size for pattern, size in sizes.items() if re.fullmatch(pattern, name)}
+        elif size := next((size for pattern, size in sizes.items() if re.fullmatch(pattern, name)), None):
+            if type(value) is int:
+                changes[name] = min(value, size)
+            elif value is None and re.search("experts|^head_dim|key_value_heads", name):
+                changes[name] = size
     return changes
 
 
 def attempts(kind):
     default = transformers.AutoConfig.for_model(kind)
+    if kind in OWN_SETTINGS:
+        yield lambda: type(default)(**shrunk(default, 4, SIZES) | OWN_SETTINGS[kind])
     no_heads = {pattern: size for pattern, size in SIZES.items() if "head" not in pattern}
     only_counts = {pattern: size for pattern, size in no_heads.items() if "hidden_size|" not in pattern[:14]}
     for layers, sizes in [(4, SIZES), (4, no_heads), (8, SIZES), (100, SIZES), (2, only_counts)]:
@@ -93,7 +109,11 @@ class FloatProducts(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        self.names = {p.untyped_storage().data_ptr(): n for n, p in model.named_parameters() if p.ndim > 1}
+        self.names = {
+            p.untyped_storage().data_ptr(): n
+            for n, p in model.named_parameters()
+            if p.ndim > 1 and "bias" not in n
+        }
         self.found = set()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
