@@ -14,6 +14,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 Memo = dict[int, Any]
 
 _STANDARD = frozenset(vars(torch.nn.Module()))
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 def _shared(model: torch.nn.Module) -> Memo:
@@ -127,14 +128,21 @@ def copied(model: M, weights: dict[int, str]) -> M:
     twins = {id(old): (old, new) for old, new in zip(model.modules(), result.modules(), strict=True)}
     rebind, rebind_hook = _Rebinding(twins, weights), _Rebinding(twins, {})
     for module in result.modules():
-        vars(module).update({name: rebind(part) for name, part in vars(module).items() if _is_function(part)})
+        own = vars(module)
+        own.update({name: _with_functions(rebind, own[name]) for name in own.keys() - _STANDARD})
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             hooks.update({number: rebind_hook(hook) for number, hook in hooks.items()})
     return result
 
 
-def _is_function(part: object) -> bool:
-    return isinstance(part, (types.FunctionType, types.MethodType, functools.partial))
+def _with_functions(rebind: _Rebinding, part: Any) -> Any:
+    """A function, or a plain container of some, rebound."""
+    if type(part) in (list, tuple, dict):
+        old = list(part.values() if isinstance(part, dict) else part)
+        new = [rebind(item) if isinstance(item, _FUNCTIONS) else item for item in old]
+        if any(a is not b for a, b in zip(old, new, strict=True)):
+            return type(part)(zip(part, new, strict=True) if isinstance(part, dict) else new)
+    return rebind(part) if isinstance(part, _FUNCTIONS) else part
 
 
 def snapshot(model: torch.nn.Module) -> None:

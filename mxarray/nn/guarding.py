@@ -1,6 +1,7 @@
 """The class of a converted layer, which sees every read and write of its weights."""
 
 import functools
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,10 @@ from mxarray.nn.weights import Slot, Weight, held
 # These move, shard or wrap the parameter itself while a model runs.
 _TOOLS = ("torch.nn.utils", "torch.nn.modules.module", "torch.distributed", "torch._", "torch.export")
 _TOOLS += ("accelerate", "deepspeed", "peft")  # type: ignore[assignment]
+_RUNNING = re.compile(
+    r"__call__|forward|(en|de)code(?!r)|generate|predict|logits|loss|(training|validation|test)_step"
+)
+"""Methods that run a model. Others, such as `tie_weights`, set one up."""
 
 
 def _is_read_by_a_running_model() -> bool:
@@ -25,9 +30,15 @@ def _is_read_by_a_running_model() -> bool:
         frame = frame.f_back
     if frame.f_globals.get("__name__", "").startswith(_TOOLS):
         return False
-    while frame is not None and frame.f_code.co_name not in ("forward", "_call_impl"):
+    while frame is not None and not _runs_a_model(frame):
         frame = frame.f_back
     return frame is not None
+
+
+def _runs_a_model(frame: Any) -> bool:
+    if (name := frame.f_code.co_name) in ("forward", "_call_impl"):
+        return True
+    return bool(_RUNNING.search(name)) and isinstance(frame.f_locals.get("self"), torch.nn.Module)
 
 
 def guarded(attribute: str, computed: property | None = None) -> property:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from mxarray.core.errors import describe
+from mxarray.core.torch_internals import storage_id
 from mxarray.nn import projecting
 from mxarray.nn.projecting import Rule
 from mxarray.nn.weights import Slot, loose_slots, matrices, slots_of
@@ -127,6 +128,20 @@ def _check_aliases(layers: dict[str, torch.nn.Module], rules: Mapping[str, Rule 
         warn(f"{first[module]!r} and {name!r} are one layer, so both are converted.")
 
 
+def _views(model: torch.nn.Module, chosen: Mapping[str, Choice]) -> list[str]:
+    """Tensors that are kept on a module and show the memory of a chosen weight."""
+    held = [
+        model.get_submodule(name)._parameters.get(s.attribute) for name in chosen for s in chosen[name].slots
+    ]
+    storages = {storage_id(w) for w in held if w is not None}
+    return [
+        f"{name}.{attribute}".removeprefix(".")
+        for name, module in model.named_modules()
+        for attribute, part in (*vars(module).items(), *module._buffers.items())
+        if type(part) is torch.Tensor and storage_id(part) in storages
+    ]
+
+
 def is_router(model: torch.nn.Module, name: str) -> bool:
     """By the names that mixture-of-experts models use."""
     parent, _, last = name.rpartition(".")
@@ -165,6 +180,8 @@ def choose(model: torch.nn.Module, recipe: Rules, include: Patterns, exclude: Pa
             f"these weights match, but stay unquantized: {listed(left_out)}. Exclude their layers to accept "
             "that. A plain matrix, such as a router's, is converted if a pattern ends in its layer's name."
         )
+    if views := _views(model, chosen):
+        warn(f"{listed(views)} view a converted weight, but a product with such a view is not quantized.")
     if routers := [
         name for name in chosen if name and is_router(model, name) and not _is_named(name, patterns)
     ]:

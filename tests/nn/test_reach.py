@@ -183,6 +183,25 @@ def test_a_forward_set_on_the_instance(patch, frozen):
     check(torch.nn.Sequential(layer), frozen)
 
 
+def test_other_methods_lists_of_functions_and_kept_views():
+    class Model(Parent):
+        def compute_logits(self, x):
+            return x @ self.a.weight.T
+
+        def optimizer(self):
+            return torch.optim.SGD([self.a.weight])
+
+    model = Model(lambda m, x: m.steps[0](x))
+    model.steps = [lambda x, layer=model.a: layer(x)]
+    low = check(model, frozen=False)
+    assert (low.compute_logits(X) == 32).all() and low.optimizer().param_groups[0]["params"][
+        0
+    ] is model.a.weight
+    model.kept = model.b.weight.T
+    with pytest.warns(UserWarning, match="kept view a converted weight"):
+        mx.nn.convert(model, mx.recipes.mxfp4)
+
+
 def test_a_function_that_holds_the_parameter_is_refused():
     layer = elevens()
     w = layer.weight
