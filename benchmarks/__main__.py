@@ -8,6 +8,7 @@ from benchmarks import (
     growth,
     harness,
     hierarchies,
+    loading,
     mla,
     monitor,
     nvfp4,
@@ -37,5 +38,6 @@ if __name__ == "__main__":
         growth.measure,
         mla.speed,
         mla.donation,
+        loading.measure,
         first_call.measure,
     )

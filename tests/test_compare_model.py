@@ -82,3 +82,18 @@ def test_a_folder_without_a_model_and_options_without_one(tmp_path, capsys):
     assert compare(tmp_path) == main(["compare", "--json", str(tmp_path / "x")]) == 2
     errors = capsys.readouterr().err
     assert "cannot load --model" in errors and "--json needs --model" in errors
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "modelslim"])
+def test_a_quantized_checkpoint_is_compared_with_its_decoded_weights(folder, tmp_path, capsys, format):
+    model = mx.nn.convert(moe("Mixtral"), mx.recipes.int8, "*experts", frozen=True).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    mx.nn.save_pretrained(model, tmp_path / "int8", format, tokenizer=tokenizer)
+    (tmp_path / "text").write_text(TEXT)
+    outputs = "--json", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
+    assert compare(tmp_path / "int8", "--text", tmp_path / "text", "--recipe", "mxfp4", *outputs) == 0
+    plain, stored, fp4 = json.loads((tmp_path / "report.json").read_text())["results"]
+    ids = torch.arange(1, 8).repeat(1, 5)
+    assert stored["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-6)
+    assert plain["kl"] == 0 and abs(stored["kl"]) < fp4["kl"] and plain["loss"] != stored["loss"]
+    assert "'as stored' has its packed weights" in capsys.readouterr().out

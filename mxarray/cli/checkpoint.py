@@ -7,7 +7,7 @@ import torch
 
 from mxarray.checkpoints import configs
 from mxarray.checkpoints.checkpoint import Checkpoint, reading, refuse
-from mxarray.checkpoints.shards import not_found, some_of
+from mxarray.checkpoints.shards import Shards, not_found, some_of
 from mxarray.checkpoints.sources import Hub, Local, Source, check_signature, locate
 from mxarray.cli.arguments import CommandError
 from mxarray.core.tensor import Operand
@@ -43,17 +43,25 @@ def read_tensor(source: str, name: str | None) -> Operand:
 def quantized_source(name: str) -> Source | None:
     """Where a model is, if it is quantized. Unlike elsewhere, its hub id may lack the owner."""
     is_bare = Path(name).name == name and name[:1].isalnum() and not Path(name).exists()
-    try:
-        source = Hub(name) if is_bare and not name.endswith(".gguf") else locate(name)
-        if isinstance(source, Local) and source.path != source.folder:
-            check_signature(source.path)
-            raise ValueError("needs the model's folder or its hub id, not one file.")
-        if isinstance(source, Local) and source.find("config.json") is None:
-            Checkpoint(source)  # it says what the folder holds instead
-        return source if configs.is_quantized(source) else None
-    except (ImportError, OSError, TypeError, ValueError) as error:
-        raise CommandError(f"cannot load {name} as a causal language model: {error}") from error
+    source = Hub(name) if is_bare and not name.endswith(".gguf") else locate(name)
+    if isinstance(source, Local) and source.path != source.folder:
+        check_signature(source.path)
+        raise ValueError("needs the model's folder or its hub id, not one file.")
+    if isinstance(source, Local) and source.find("config.json") is None:
+        Shards(source)  # it says what the folder holds instead
+    return source if configs.is_quantized(source) else None
 
 
 def decoded_model(source: Source, dtype: torch.dtype) -> Any:
     return loading.decoded_model(_opened("--model", source, dtype))
+
+
+def as_stored(name: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """A quantized checkpoint's own model, and the config keys that it goes without. Otherwise None."""
+    if (source := quantized_source(name)) is None:
+        return None, []
+    try:
+        ignored = list(dict.fromkeys(each.key for each in _opened("--model", source).unapplied))
+        return loading.from_pretrained(name, dtype=dtype, ignore=ignored), ignored
+    except (OSError, ValueError) as error:
+        raise CommandError(str(error)) from error

@@ -1,28 +1,32 @@
 """Loading a language model and choosing its layers, for `mxarray quantize` and `mxarray compare --model`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import mxarray as mx
+from mxarray.cli import checkpoint
 from mxarray.cli.arguments import CommandError
 from mxarray.nn import selection
 from mxarray.nn.weights import is_experts
 
 
-def load(option: str, name: str, dtype: torch.dtype | str, *, only_float: bool = False) -> tuple[Any, Any]:
-    """The tokenizer and the model."""
+def load(option: str, name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """The tokenizer and the floating-point model.
+
+    A quantized checkpoint is decoded to `dtype`. With `"auto"` it is refused, as it has no such dtype.
+    """
     try:
         import transformers
     except ImportError as error:
         raise CommandError(f"{option} needs transformers. Install mxarray's models extra.") from error
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        is_described = Path(name, "quant_model_description.json").exists()
-        if is_described or (only_float and hasattr(config, "quantization_config")):
+        source = checkpoint.quantized_source(name)
+        if source is not None and isinstance(dtype, str):
             raise ValueError("it is already quantized. Give the model that it was made from.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if source is not None and not isinstance(dtype, str):
+            return tokenizer, checkpoint.decoded_model(source, dtype)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False
         )

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 import mxarray as mx
-from mxarray.cli import devices, language_model, measures
+from mxarray.cli import checkpoint, devices, language_model, measures
 from mxarray.cli.arguments import CommandError
 from mxarray.core.torch_internals import tree_map
 from mxarray.nn.weights import is_experts
 
 _WINDOW = 512
 _AS_LOADED = "transformers"
+AS_STORED = "as stored"
 
 
 class Result(NamedTuple):
@@ -46,6 +47,9 @@ class Report(NamedTuple):
     """What ran the unquantized model on the device."""
     exact_dtype: str
     """That of the unquantized model on the CPU, which the divergences and SNRs are measured against."""
+    not_applied: list[str] | None = None
+    """For a quantized checkpoint, whose decoded weights stand for the unquantized model: the config keys that
+    its own row goes without."""
 
 
 class _LayerCall(NamedTuple):
@@ -162,7 +166,8 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
         language_model.layers(model, options.include, [], experts_first=True),
     )
     torch.manual_seed(0)
-    passes = len(recipes) + (1 if on_cpu else 2)
+    stored, not_applied = checkpoint.as_stored(options.model, dtype)
+    passes = len(recipes) + (1 if on_cpu else 2) + (stored is not None)
     with tqdm(total=passes * len(windows), desc="unquantized", unit="window", leave=False) as progress:
         # This pass and each recipe's pass for the SNRs also take the costs of first use out of the times.
         seen = _layer_calls(model, names, windows[0])
@@ -176,6 +181,10 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
             model(windows[0].to(device), use_cache=False)
             outputs = list(_logits(model, windows, device, progress))
         results = [Result("unquantized", *_scores(outputs, exact, windows), {})]
+        if stored is not None:
+            stored.to(device)(windows[0].to(device), use_cache=False)
+            scores = _scores(_logits(stored, windows, device, progress), exact, windows)
+            results.append(Result(AS_STORED, *scores, {}))
         for recipe in recipes:
             progress.set_description(recipe)
             served = language_model.without_tiles(getattr(mx.recipes, recipe))
@@ -197,4 +206,5 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
         device_name=devices.name_of(device),
         baseline=baseline,
         exact_dtype=exact_name,
+        not_applied=None if stored is None else not_applied,
     )

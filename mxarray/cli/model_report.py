@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mxarray.cli.arguments import CommandError
-from mxarray.cli.model import Report, Result
+from mxarray.cli.model import AS_STORED, Report, Result
 from mxarray.cli.table import table
 
 _WORST = 3
@@ -16,8 +16,16 @@ def _worst(result: Result) -> str:
     return ", ".join(f"{name} {snr:.1f} dB" for snr, name in lossy[:_WORST]) or "its forward pass is exact"
 
 
+def _checkpoint_note(not_applied: list[str]) -> str:
+    without = f", but without its {' and '.join(not_applied)}" if not_applied else ""
+    return (
+        "\nThe checkpoint is quantized. 'unquantized' has its decoded weights, and the recipes start from "
+        f"those.\n'{AS_STORED}' has its packed weights and its activation scheme{without}."
+    )
+
+
 def text(report: Report) -> str:
-    plain, *others = report.results
+    plain, *others = [result for result in report.results if result.recipe != AS_STORED]
     rows = [
         [r.recipe, f"{r.loss:.4f}", f"{r.kl:.4f}", f"{r.seconds:.2f} s", f"{r.seconds / plain.seconds:.2f}x"]
         for r in report.results
@@ -33,6 +41,7 @@ def text(report: Report) -> str:
             f"Model: {report.model}, {report.dtype}; {len(others[0].layers)} layers converted and frozen",
             f"Text:  {report.tokens} tokens of {report.text}\n",
             table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
+            *([] if report.not_applied is None else [_checkpoint_note(report.not_applied)]),
             *([tiles] if untiled else []),
             *([] if report.device.startswith("cpu") else notes),
             "\nLoss and KL are in nats for each token. The worst layers, by SNR on their unquantized inputs:",

@@ -76,7 +76,7 @@ def _for_the_shell(message: object) -> str:
 def run(options: argparse.Namespace) -> None:
     out, format, start = options.out.expanduser(), options.format or "compressed-tensors", time.perf_counter()
     _check_out(options.model, out)
-    tokenizer, model = language_model.load("MODEL", options.model, "auto", only_float=True)
+    tokenizer, model = language_model.load("MODEL", options.model, "auto")
     names = language_model.layers(model, options.include, options.exclude or [], experts_first=False)
     recipe = _fused(getattr(mx.recipes, options.recipe))
     size = sum(parameter.nbytes for parameter in model.parameters())

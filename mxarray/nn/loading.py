@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -130,8 +130,9 @@ def _check_shape(checkpoint: Checkpoint, name: str, found: Sequence[int], wanted
 
 
 def _plain(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    value = checkpoint[name]
-    return dequantize(value) if isinstance(value, QuantizedTensor) else value
+    if isinstance(value := checkpoint[name], QuantizedTensor):
+        raise ValueError(f"{_NAME}: transformers wants {name!r} as a plain tensor, but it is quantized.")
+    return value
 
 
 def _stacked(checkpoint: Checkpoint, stack: Stack) -> torch.Tensor:
@@ -173,6 +174,17 @@ def _check_complete(checkpoint: Checkpoint, model: Any, report: dict[str, Any]) 
         )
 
 
+def _ties(model: torch.nn.Module, packed: Collection[str]) -> dict[str, str]:
+    """For each parameter that transformers has tied to the zeros of a packed weight, that weight's name."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    owners = {id(parameters[name]): name for name in packed}
+    return {
+        alias: owners[id(w)]
+        for alias, w in parameters.items()
+        if alias not in packed and id(w) in owners and not w.any()
+    }
+
+
 def _load(checkpoint: Checkpoint, ignored: list[str], packs: bool) -> tuple[Any, dict[str, Placement]]:
     """The model, and the weights that it still lacks. Each of those is one zero, expanded to its shape."""
     with reading(_NAME, checkpoint.source):
@@ -201,6 +213,14 @@ def _load(checkpoint: Checkpoint, ignored: list[str], packs: bool) -> tuple[Any,
         ignore_mismatched_sizes=True,
     )
     _check_complete(checkpoint, model, report)
+    for alias, name in _ties(model, packed).items():
+        placements[alias] = packed[name]
+        if alias in weights:
+            packed[alias] = packed[name]
+        else:
+            layer, _, attribute = alias.rpartition(".")
+            values = torch.nn.Parameter(_decoded(checkpoint, name, packed[name], weights[name]))
+            setattr(model.get_submodule(layer), attribute, values)
     if packs and (floats := placements.keys() - packed.keys()):
         warnings.warn(
             f"{_NAME}: {some_of(floats)} cannot be held packed, so the model has their decoded values, and "
@@ -252,8 +272,12 @@ def from_pretrained(
             )
     model, packed = _load(checkpoint, ignored, packs=True)
     weights = weights_by_name(model)
+    read: dict[int, QuantizedTensor] = {}  # tied weights share their codes
     for name, placement in packed.items():
-        q = _weight(checkpoint, name, placement)
+        if not is_float(weights[name].held):  # a module with two names
+            continue
+        if (q := read.get(id(placement))) is None:
+            q = read[id(placement)] = _weight(checkpoint, name, placement)
         _check_shape(checkpoint, name, q.shape, out_by_in(weights[name]))
         _install(model, weights[name], q, _inputs(checkpoint, name, placement))
     layers = {weights[name].layer for name in packed}

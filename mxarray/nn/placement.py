@@ -126,7 +126,7 @@ class Placer:
             raise ValueError(
                 f"the model holds {mixed[0]} as one weight, so all its parts must be quantized, or none."
             )
-        placements = {}
+        placements: dict[str, Placement] = {}
         for target, patterns in groups.items():
             placements |= self._converted(target, patterns)
         for target, stack in list(stacks.items()):

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import mxarray as mx
 
-SAMPLES = sorted(path.name for path in (Path(__file__).parent / "files").iterdir() if path.is_dir())
+FILES = Path(__file__).parent / "files"
+SAMPLES = sorted(path.name for path in FILES.iterdir() if path.is_dir())
 EXPERTS = "model.layers.0.mlp.experts.gate_up_proj"
 UP = "model.layers.0.mlp.up_proj.weight"
 DESCRIPTION = "quant_model_description.json"
@@ -195,3 +197,52 @@ def test_scheme_is_not_guessed_without_a_config(sample, name):
         config.unlink()
     with pytest.raises(ValueError, match=r"no config\.json"):
         dict(mx.open_checkpoint(files.folder))
+
+
+@pytest.mark.parametrize("name", ["weight_scale_inv", "weight_scale"])
+@pytest.mark.parametrize("input_name", ["activation_scale", "input_scale"])
+def test_fp8_with_one_scale(sample, name, input_name):
+    """transformers uses the first names, and vLLM the second."""
+    files, codes = sample("deepseek_float"), torch.randn(4, 8).to(torch.float8_e4m3fn)
+    stored = {"o.weight": codes, f"o.{name}": torch.tensor(0.3), f"o.{input_name}": torch.tensor(2.0)}
+    files.store(dict.fromkeys(files.stored) | stored)
+    files.configure(
+        "config.json", "quantization_config", {"quant_method": "fp8", "activation_scheme": "static"}
+    )
+    checkpoint = mx.open_checkpoint(files.folder)
+    assert torch.equal(values(checkpoint["o.weight"]), codes.float() * 0.3)
+    assert checkpoint.inputs("o.weight") == (mx.Quantizer(mx.per_tensor(mx.e4m3)), {"scale": 2})
+    files.store({f"o.{name}": torch.ones(2, 2)})
+    with pytest.raises(ValueError, match="without a weight_block_size"):
+        mx.open_checkpoint(files.folder)["o.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("mixed", "static"), ("mixed", "mxfp8"), ("mixed", "w4a8_mx"), ("rarer", "w4a4"), ("rarer", "w8a16")],
+)
+def test_inputs_are_quantized_as_modelslim_simulates_them(name, layer):
+    """Its simulation of the other types is not what a card does: it scales each channel, not each token."""
+    seen = load_file(FILES / f"modelslim_{name}.inputs.safetensors")
+    inputs, x = mx.open_checkpoint(FILES / f"modelslim_{name}").inputs(f"{layer}.weight"), seen["input"]
+    if inputs is not None:
+        x = values(mx.quantize(x, inputs.quantizer, **inputs.static))
+    assert torch.equal(x, seen[f"{layer}.weight"])
+
+
+def test_a_bias_that_only_quant_bias_holds_is_not_lost(sample):
+    files = sample("modelslim_bfloat16")
+    files.store({"static.quant_bias": files.stored["static.quant_bias"] + 50})
+    with pytest.raises(ValueError, match="quant_bias holds a bias"):
+        mx.open_checkpoint(files.folder).inputs("static.weight")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_headers_give_the_formats_and_shapes(name):
+    checkpoint = mx.open_checkpoint(FILES / name)
+    for key, value in checkpoint.items():
+        outline = checkpoint.outline(key)
+        assert outline.device.type == "meta" and outline.shape[:-1] == value.shape[:-1]
+        if isinstance(value, mx.QuantizedTensor):
+            assert outline.format == value.format
+            assert 0 <= (outline.shape[-1] - value.shape[-1]) * value.format.element.bits < 32

@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import mxarray as mx
+from benchmarks.loading import peak_and_seconds
 from mxarray.nn.packed import Packed
 from mxarray.nn.weights import weights_of
+from tests.checkpoints import sweep
 from tests.checkpoints.models import IDS, ROUTED, compress, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:nn.from_pretrained")
@@ -261,3 +263,43 @@ def test_what_is_no_quantized_model(sample, tmp_path):
     for options in ({"dtype": "auto"}, {"ignore": None}):
         with pytest.raises(TypeError, match=f"nn.from_pretrained: {next(iter(options))}"):
             mx.nn.from_pretrained(tmp_path / "float", **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Zamba2", {"num_hidden_layers": 2, "layers_block_type": ["hybrid"] * 2, "chunk_size": 4}),
+        ("GraniteMoe", {}),
+        ("Jamba", {"num_experts": 2, "use_mamba_kernels": False}),
+    ],
+)
+def test_architectures(tmp_path, kind, options):
+    """Zamba 2 ties whole blocks, Granite stores stacks, and Jamba reads its layers' weights itself."""
+    assert sweep.check(tiny(kind, **options), tmp_path) == ("equal", "")
+
+
+def test_an_embedding_that_is_tied_to_a_quantized_head(tmp_path):
+    compress(tiny(tie_word_embeddings=True), "FP8_DYNAMIC", tmp_path)
+    codes = torch.randn(32, 128).to(torch.float8_e4m3fn)
+    edit(tmp_path, {"lm_head.weight": codes, "lm_head.weight_scale": torch.ones(32, 1)})
+    stored = mx.open_checkpoint(tmp_path)["model.embed_tokens.weight"]
+    model = mx.nn.from_pretrained(tmp_path)
+    assert torch.equal(model.model.embed_tokens.weight, stored) and "lm_head.weight" in packed(model)
+    edit(tmp_path, {"model.embed_tokens.weight": None})
+    with pytest.warns(UserWarning, match="embed_tokens"):
+        assert torch.equal(mx.nn.from_pretrained(tmp_path).model.embed_tokens.weight, codes.float())
+
+
+@pytest.mark.slow
+def test_stacking_experts_needs_no_second_copy(tmp_path):
+    """Two thirds of this checkpoint are one weight of the model."""
+    with torch.device("meta"):
+        model = tiny("Qwen3Moe", **ROUTED | {"num_experts": 32, "moe_intermediate_size": 8192})
+    tensors = {name: torch.ones(w.shape) for name, w in model.state_dict().items() if "experts" not in name}
+    for expert in range(32):
+        for name, shape in [("gate", (8192, 128)), ("up", (8192, 128)), ("down", (128, 8192))]:
+            tensors[f"{EXPERTS}.{expert}.{name}_proj.weight"] = torch.ones(shape, dtype=torch.float8_e4m3fn)
+            tensors[f"{EXPERTS}.{expert}.{name}_proj.weight_scale"] = torch.ones(())
+    save(tmp_path, model.config, tensors, {"quant_method": "fp8"})
+    peak, _ = peak_and_seconds(tmp_path, "Qwen3MoeForCausalLM")
+    assert 1 < peak / (tmp_path / "model.safetensors").stat().st_size < 1.3

@@ -152,3 +152,22 @@ def test_wrong_source(tmp_path):
         mx.open_checkpoint(None)
     with pytest.raises(FileNotFoundError, match="no such file or folder"):
         mx.open_checkpoint(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("m.gguf", b"GGUF\x03" + bytes(19), "is a GGUF file"),
+        ("pytorch_model.bin", b"PK\x03\x04", "torch.save"),
+    ],
+)
+def test_another_kind_of_file_is_named(tmp_path, name, content, message, is_folder):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        mx.open_checkpoint(tmp_path if is_folder else tmp_path / name)
+
+
+def test_a_mistyped_folder_is_not_taken_for_a_hub_id():
+    with pytest.raises(FileNotFoundError, match=r"^no such file or folder: '\./absent'\.$"):
+        mx.open_checkpoint("./absent")
