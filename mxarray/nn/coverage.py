@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from mxarray.analysis import tables
+from mxarray.analysis.measure import quantizer_name
 from mxarray.core.errors import describe
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand
@@ -97,6 +98,15 @@ def _rule(weight: Weight) -> projecting.Rule | None:
     return weight.rule if any(weight.slot.attribute == s.attribute for s in slots_of(weight.module)) else None
 
 
+def _name(rule: projecting.Rule) -> str:
+    """A recipe without a name shows the quantizers of its input and its weight."""
+    if (name := projecting.rule_name(rule)) != "custom" or not isinstance(rule, Recipe):
+        return name
+    return " x ".join(
+        "float" if q is None else quantizer_name(q) for q in (rule.forward.lhs, rule.forward.rhs)
+    )
+
+
 def _is_covered(rule: projecting.Rule | None) -> bool:
     return rule.forward.rhs is not None if isinstance(rule, Recipe) else rule is not None
 
@@ -182,7 +192,7 @@ def summary(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> ModelSummar
     rows = []
     for weight in weights:
         w, rule, ran = weight.held, _rule(weight), None if run is None else run.outcome(weight)
-        frozen, name = isinstance(w, Packed), None if rule is None else projecting.rule_name(rule)
+        frozen, name = isinstance(w, Packed), None if rule is None else _name(rule)
         nbytes, covered = (
             (w.value if frozen else w).nbytes,
             _is_covered(rule) and ran not in ("float", "both"),

@@ -354,6 +354,9 @@ def test_the_summary():
     ]
     assert [row.ran for row in run.rows] == ["quantized", "float", "float", "no", "no"]
     assert (plain.share, run.share, run.nbytes) == (3 / 8, 2 / 8, 544 + 7 * 4096) and low.training
+    assert "float x mxint8" in repr(
+        mx.nn.summary(mx.nn.convert(model, mx.Recipe.forward_only(None, mx.mxint8)))
+    )
     assert "mxfp4, frozen" in repr(run) and "25.0% of the weights" in repr(run)
 
     assert "&lt;b&gt;" in mx.nn.summary(torch.nn.ModuleDict({"<b>": elevens()}))._repr_html_()
