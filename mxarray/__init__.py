@@ -79,6 +79,8 @@ from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.functional import grad, jit, jvp, stop_gradient, value_and_grad, vjp, vmap
 from mxarray.transforms.rules import index as _indexing
 from mxarray.transforms.rules import parts as _parts
+from mxarray.transforms.rules import shapes as _shapes
+from mxarray.transforms.rules.join import concatenate, stack
 from mxarray.transforms.rules.layouts import reblock, to_layout, to_scale_layout
 from mxarray.transforms.rules.products import grouped_matmul, matmul
 from mxarray.transforms.rules.quantize import dequantize, quantize
@@ -125,6 +127,7 @@ __all__ = [
     "check_vjp",
     "clipped",
     "combine",
+    "concatenate",
     "custom_jvp",
     "custom_vjp",
     "dequantize",
@@ -177,6 +180,7 @@ __all__ = [
     "recipes",
     "release_memory",
     "save",
+    "stack",
     "stop_gradient",
     "to_layout",
     "to_numpy",
@@ -192,6 +196,9 @@ _record.METHODS.update(
     from_parts=_parts.from_parts,
     to=_parts.to,
     index=_indexing.index,
+    reshape=_shapes.reshape,
+    permute=_shapes.permute,
+    dequantize=dequantize,
     quantize=_call_quantizer,
     rotate=_apply_rotation,
     matmul=matmul,

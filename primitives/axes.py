@@ -44,7 +44,7 @@ def reshape_rows(value: T, shape: Sequence[int], count: int) -> T:
         return value
 
     def reshape(part: torch.Tensor) -> torch.Tensor:
-        return part.reshape(*shape, *part.shape[count:])
+        return part.reshape((*shape, *part.shape[count:]))
 
     if not isinstance(value, QuantizedTensor):
         return reshape(value)

@@ -8,7 +8,7 @@ from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
 from mxarray.primitives.axes import as_matrices, swap_with_rows
-from mxarray.primitives.layouts import row_major
+from mxarray.primitives.layouts import plain, row_major
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
@@ -19,7 +19,8 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _decode(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     if q.ndim == 1 or q._vectors:
-        return context.backend.dequantize(as_matrices(row_major(q)), dtype).squeeze(-2)
+        rows = plain(q) if q.scale_layout == "swizzled" else row_major(q)  # those tiles mix the vectors
+        return context.backend.dequantize(as_matrices(rows), dtype).squeeze(-2)
     if q.groups is not None and q.groups.ends.ndim > 1:  # a result of vmap, with a split for each example
         values = q.data.new_empty(q.shape, dtype=dtype)
         for index, ends in enumerate(q.groups.ends):

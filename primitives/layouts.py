@@ -73,10 +73,12 @@ def plain(q: QuantizedTensor) -> QuantizedTensor:
 
 
 def laid_out_like(q: QuantizedTensor, model: QuantizedTensor) -> QuantizedTensor:
-    """`q` in the layouts of `model`, as far as a vector can have them."""
+    """`q` in the layouts of `model`, as far as its shape and blocked axis can have them."""
     if q.ndim < 2:
         return with_scale_layout(q, "paired") if model.scale_layout == "paired" else q
-    return with_layout(with_scale_layout(q, model.scale_layout), model.layout)
+    if model.scale_layout != "swizzled" or q.axis >= -2:
+        q = with_scale_layout(q, model.scale_layout)
+    return with_layout(q, model.layout)
 
 
 def without_tail(q: QuantizedTensor) -> QuantizedTensor:

@@ -9,7 +9,7 @@ from mxarray.core.dynamo_internals import require_dynamo
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
 from mxarray.core.layouts import ND
-from mxarray.core.tensor import QuantizedTensor, evolve, own_axes
+from mxarray.core.tensor import QuantizedTensor, evolve, link_of, own_axes
 from mxarray.core.torch_internals import PyTree, tree_leaves, tree_map
 from mxarray.transforms.autograd import is_value, unlinked
 from mxarray.transforms.budget import with_own_budget
@@ -131,11 +131,7 @@ def grad(
 
 
 def _carrier(value: PyTree) -> PyTree:
-    if not isinstance(value, QuantizedTensor):
-        return value
-    if value._link is None:
-        return value.data.new_zeros((), dtype=value.dtype).expand(value.shape)
-    return value._link
+    return link_of(value) if isinstance(value, QuantizedTensor) else value
 
 
 def _on_carriers(

@@ -142,6 +142,21 @@ class QuantizedTensor:
         result: QuantizedTensor = METHODS["to"](self, device)
         return result
 
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The values in `dtype`, as `mx.dequantize` gives them."""
+        result: torch.Tensor = METHODS["dequantize"](self, dtype)
+        return result
+
+    def reshape(self, *shape: int | Sequence[int]) -> "QuantizedTensor":
+        """The same values in another shape, which must keep every block whole. One length may be -1."""
+        result: QuantizedTensor = METHODS["reshape"](self, shape)
+        return result
+
+    def permute(self, *axes: int | Sequence[int]) -> "QuantizedTensor":
+        """The same values with their axes in the given order. The blocks follow their axis."""
+        result: QuantizedTensor = METHODS["permute"](self, axes)
+        return result
+
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         result: QuantizedTensor = METHODS["index"](self, index)
         return result
@@ -256,6 +271,11 @@ def assemble(
 def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
     """A copy with some fields changed, unchecked."""
     return _build({name: changes[name] if name in changes else getattr(q, name) for name in _FIELDS})
+
+
+def link_of(q: QuantizedTensor) -> torch.Tensor:
+    """The link of `q`, or zeros that can serve as one."""
+    return q.data.new_zeros((), dtype=q.dtype).expand(q.shape) if q._link is None else q._link
 
 
 def stored(q: QuantizedTensor) -> QuantizedTensor:

@@ -73,7 +73,8 @@ def test_iterating_over_the_blocked_axis_raises():
     ("index", "message"),
     [
         ((..., 0), "axis 2 is blocked"),
-        ((..., slice(32)), "axis 2 is blocked"),
+        ((..., slice(40)), "axis 2 is blocked.* multiples of 32, or to the end, got :40"),
+        ((..., slice(8, None)), "axis 2 is blocked"),
         ((0, slice(2)), "axis 1 is split into groups"),
         (3, "out of bounds"),
         ([0, 3], "out of bounds"),

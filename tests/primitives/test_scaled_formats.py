@@ -235,7 +235,7 @@ X = torch.ones(4, 8)
         (lambda: mx.quantize(X, TENSOR, scale=1.0, zero_point=128), "from -128 to 127"),
         (lambda: mx.quantize(X, TENSOR, scale=1.0, zero_point=True), "must hold integers"),
         (lambda: mx.quantize(X, TENSOR, smooth=torch.ones(4)), r"shape \(8,\)"),
-        (lambda: mx.quantize(X, TENSOR)[0], "blocked"),
+        (lambda: mx.quantize(X, TENSOR)[:, 0], "blocked"),
         (lambda: mx.to_scale_layout(mx.quantize(X, TENSOR), "paired"), "single bytes"),
         (lambda: mx.reblock(mx.quantize(X, TOKENS), 4), "must divide"),
         (lambda: mx.truncate_scales(mx.quantize(X, mx.mxfp8)), "needs float32 scales"),

@@ -1,4 +1,4 @@
-"""Indexing the axes of a quantized tensor that no block or group runs along."""
+"""Indexing a quantized tensor. Along an axis whose values share scales, it takes whole blocks."""
 
 from typing import Any
 
@@ -7,19 +7,21 @@ import torch
 from mxarray.core import packing
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import wrap_ends
-from mxarray.core.layouts import ND
-from mxarray.core.tensor import QuantizedTensor, evolve, geometry, gridded_parts, map_parts, stored
+from mxarray.core.row_indices import Span
+from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, own_axes, reaches_across
 from mxarray.core.validation import check_quantized
 from mxarray.primitives import layouts
+from mxarray.primitives.grids import NOUNS, grids, rebuilt
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
 _NAME = "QuantizedTensor indexing"
+_FIX = "Index the source before quantizing, or the result of mx.dequantize."
 
 # Gives `q` a link of its own, whose cotangent flows to `source`.
-_relink = custom_vjp(lambda q, source: q)
-_relink.defvjp(lambda q, source: (q, None), lambda _, g: (None, g))
+relink = custom_vjp(lambda q, source: q)
+relink.defvjp(lambda q, source: (q, None), lambda _, g: (None, g))
 
 
 def _normalized(item: Any) -> Any:
@@ -55,56 +57,90 @@ def _pick(tensor: torch.Tensor, position: int, item: Any) -> torch.Tensor:
     return tensor[(*[slice(None)] * position, item)]
 
 
-def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor:
-    axis, drops = position - q.ndim, isinstance(item, int)
-    shared = [-3 - own if q.transposed and own >= -2 else own for own in geometry(stored(q)).spans]
-    if axis in shared or axis == q.group_axis:
-        raise IndexError(
-            f"{_NAME}: axis {position} is {'blocked' if axis in shared else 'split into groups'}, so it "
-            "must be taken whole. Index the source before quantizing, or the result of mx.dequantize."
-        )
+def _entries(item: Any, length: int, span: Span, is_block: bool) -> Any:
+    """The index of the scales that `item` needs, if each covers `span` values. None if there is none."""
+    if span == 1:
+        return item
+    if isinstance(item, int):
+        return item % length // span if span else 0
+    if span is None:
+        return slice(None)
+    if not isinstance(item, slice):
+        return None
+    start, stop, step = item.indices(length)
+    if stop <= start:
+        return slice(0, 0)
+    first, last = start // span, (stop - 1) // span
+    if is_block:
+        fits = start % span == 0 and (stop % span == 0 or stop == length)
+    else:  # a global scale may lose some of its blocks
+        fits = start % span == 0 or first == last
+    return slice(first, last + 1) if fits and step == 1 else None
+
+
+def _codes(q: QuantizedTensor, position: int, item: Any) -> tuple[torch.Tensor, int]:
+    """The picked data and its number of columns. A view, unless the codes move within their bytes."""
+    columns, bits = q.shape[-1], q.format.element.storage_bits
+    if position < q.ndim - 1:
+        return _pick(q.data, position, item), columns
+    if isinstance(item, slice):
+        start, stop, step = item.indices(columns)
+        is_aligned = not packing.padding(start, bits) and (stop == columns or not packing.padding(stop, bits))
+        if step == 1 and start <= stop and is_aligned:
+            return q.data[..., start * bits // 8 : packing.packed_length(stop, bits)], stop - start
+    codes = _pick(packing.unpack(q.data, bits, columns), position, item)
+    return packing.pack(codes, bits), codes.shape[-1]
+
+
+def _index_stored(q: QuantizedTensor, position: int, item: Any, named: int) -> QuantizedTensor:
+    """`q` is untransposed and plain. The caller knows the axis as `named`."""
+    axis, length, drops = position - q.ndim, q.shape[position], isinstance(item, int)
+    if axis == q.group_axis:
+        raise IndexError(f"{_NAME}: axis {named} is split into groups, so it must be taken whole. {_FIX}")
+    if drops and axis == q.axis:
+        raise IndexError(f"{_NAME}: axis {named} is blocked, so it cannot be dropped. Take a slice. {_FIX}")
+    if drops and axis == -1 and q.groups is not None:
+        raise IndexError(f"{_NAME}: a grouped tensor stays a matrix. Use {item}:{item + 1 or ''} for {item}.")
+    data, columns = _codes(q, position, item)
+    parts = {}
+    for name, (values, spans) in grids(q).items():
+        entries = _entries(item, length, spans.get(axis, 1), name != "global_scale")
+        if entries is None:
+            asked = f"{item.start}:{item.stop}:{item.step}" if isinstance(item, slice) else "a list"
+            raise IndexError(
+                f"{_NAME}: axis {named} is blocked, with one {NOUNS[name]} for every {spans[axis]} values, "
+                f"so it takes a slice with step 1 between multiples of {spans[axis]}, or to the end, got "
+                f"{asked.removesuffix(':None').replace('None', '')}. {_FIX}"
+            )
+        parts[name] = _pick(values, position, entries)
+    loses_matrix = drops and axis >= -2 and reaches_across(q.format, q.global_scale is not None)
     new_axis = q.axis + (drops and axis > q.axis)
-    packed_axis = -2 if q.transposed else -1
-    is_plain = q.layout == ND and q.scale_layout == "plain"
-    if not is_plain and (axis >= -2 or q._device_tiles):
-        return layouts.laid_out_like(_index_axis(layouts.plain(q), position, item), q)
-    if axis >= -2 and q.global_scale is not None and "global_scale" not in gridded_parts(q):
-        outer = _pick(q.global_scale, q.ndim - 2, item) if q._vectors else q.global_scale
-        inner = _index_axis(evolve(q, global_scale=None), position, item)
-        return evolve(inner, global_scale=outer, _vectors=q._vectors or drops)
-    if axis < -2 or (axis != packed_axis and not q.transposed):
-        groups = q.groups
-        if groups is not None and position < groups.ends.ndim - 1:
-            groups = wrap_ends(_pick(groups.ends, position, item))
-        return evolve(map_parts(lambda part: _pick(part, position, item), q), axis=new_axis, groups=groups)
-    if q.groups is not None:
-        if drops:
-            span = f"{item}:{item + 1 or ''}"
-            raise IndexError(f"{_NAME}: a grouped tensor stays a matrix. Use {span} for {item}.")
-        if q.transposed:
-            return _index_axis(q.mT, q.ndim - 1, item).mT
-    bits = q.format.element.storage_bits
-    codes = packing.unpack(q.data, bits, q.shape[packed_axis])
-    codes = _pick(codes.mT if q.transposed else codes, position, item)
-    return evolve(
-        q,
-        data=packing.pack(codes, bits),
-        **{name: _pick(part, position, item) for name, part in gridded_parts(q).items()},
-        axis=new_axis,
-        transposed=False,
-        _padding=(0, packing.padding(codes.shape[-1], bits)),
-        _link=None,
-    )
+    return rebuilt(q, data, columns, parts, axis=new_axis, _vectors=q._vectors or loses_matrix)
+
+
+def _index_axis(q: QuantizedTensor, position: int, item: Any) -> QuantizedTensor:
+    rank, drops = q.ndim, isinstance(item, int)
+    if position < rank - own_axes(q) and not q._device_tiles:
+        result = map_parts(lambda part: _pick(part, position, item), q)
+    else:
+        result, is_swapped = layouts.plain(q), q.transposed and position >= rank - 2
+        place = 2 * rank - 3 - position if is_swapped else position
+        result = _index_stored(result.mT if q.transposed else result, place, item, position)
+        result = layouts.laid_out_like(
+            result.mT if q.transposed and not (is_swapped and drops) else result, q
+        )
+    if q.groups is not None and position < q.groups.ends.ndim - 1:
+        return evolve(result, groups=wrap_ends(_pick(q.groups.ends, position, item)))
+    return result
 
 
 @traceable
 def index(q: QuantizedTensor, index: Any) -> QuantizedTensor:
     check_quantized(_NAME, q)
-    result, link = q, q._link if is_wanted(q) else None
-    for position, item in reversed(list(enumerate(_by_axis(index, q.ndim)))):
-        length = q.shape[position]
-        if isinstance(item, slice) and item.indices(length) == (0, length, 1):
+    result, shape, link = q, q.shape, q._link if is_wanted(q) else None
+    for position, item in reversed(list(enumerate(_by_axis(index, len(shape))))):
+        if isinstance(item, slice) and item.indices(shape[position]) == (0, shape[position], 1):
             continue
         result = _index_axis(result, position, item)
         link = None if link is None else _pick(link, position, item)
-    return result if link is None else _relink(result, link)
+    return result if link is None else relink(result, link)
