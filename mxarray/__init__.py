@@ -3,7 +3,7 @@
 from mxarray.core import startup as _startup  # noqa: F401  (before anything imports torch)
 
 # isort: split
-from mxarray import distributed, nn, random, recipes
+from mxarray import distributed, nn, optim, random, recipes
 from mxarray.analysis import analyze
 from mxarray.analysis import html as _html
 from mxarray.checkpoints import open_checkpoint
@@ -168,6 +168,7 @@ __all__ = [
     "nvfp4",
     "nvfp4_2d",
     "open_checkpoint",
+    "optim",
     "per_axis",
     "per_block",
     "per_tensor",

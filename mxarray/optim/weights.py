@@ -1,0 +1,51 @@
+"""Rounding an updated float32 weight back to the form in which it is stored."""
+
+import torch
+
+from mxarray.core import noise
+from mxarray.core.keys import required_key
+from mxarray.core.layouts import ND
+from mxarray.core.tensor import Operand, QuantizedTensor, evolve, stored
+from mxarray.formats import Quantizer
+from mxarray.formats.element import BINADE, EXPONENT, whole_steps
+from mxarray.transforms.rules.layouts import to_layout, to_scale_layout
+from mxarray.transforms.rules.quantize import dequantize, quantize
+
+
+def as_float32(weight: Operand) -> torch.Tensor:
+    return weight.float() if isinstance(weight, torch.Tensor) else dequantize(weight, torch.float32)
+
+
+def round_like(values: torch.Tensor, weight: Operand, key: torch.Tensor | None) -> Operand:
+    """`values` in the dtype or format of `weight`: stochastically with a key, and otherwise to nearest."""
+    if isinstance(weight, QuantizedTensor):
+        return _requantize(values, weight, key)
+    if key is None or weight.dtype == torch.float32:
+        return values.to(weight.dtype)
+    shape = torch.Size([values.numel()] if values.ndim < 2 else [len(values), values.shape[1:].numel()])
+    key = required_key("adamw", key, "stochastic rounding", values.device)
+    assert key is not None
+    draws = noise.for_tensor(key, shape, -1, values.device).view(values.shape)
+    bits = values.view(torch.int32)
+    if weight.dtype == torch.bfloat16:  # the draw carries into the upper half as often as the lower half says
+        rounded = (bits + draws & -(1 << 16)).view(torch.float32)
+    else:
+        step = ((bits & EXPONENT).clamp_min(113 * BINADE) - 10 * BINADE).view(torch.float32)
+        rounded = whole_steps(values.abs() / step, values, "stochastic", draws) * step * values.sign()
+    return torch.where(values.isfinite(), rounded, values).to(weight.dtype)
+
+
+def _requantize(values: torch.Tensor, weight: QuantizedTensor, key: torch.Tensor | None) -> QuantizedTensor:
+    """The default rule of E8M0 scales clips, which would keep a block's largest weight from ever growing."""
+    if weight.transposed:
+        return _requantize(values.mT, stored(weight), key).mT
+    quantizer = Quantizer(
+        weight.format,
+        "round_up" if weight.format.is_mx else None,
+        "nearest" if key is None else "stochastic",
+        symmetric=weight.zero_point is None,
+    )
+    q = evolve(quantize(values, quantizer, weight.axis, groups=weight.groups, key=key), dtype=weight.dtype)
+    if q.scale_layout != weight.scale_layout:
+        q = to_scale_layout(q, weight.scale_layout)
+    return q if weight.layout == ND else to_layout(q, weight.layout)
