@@ -3,9 +3,11 @@
 from mxarray.core import startup as _startup  # noqa: F401  (before anything imports torch)
 
 # isort: split
-from mxarray import distributed, nn, optim, random, recipes
+from mxarray import attention_recipes, distributed, nn, optim, random, recipes
 from mxarray.analysis import analyze
 from mxarray.analysis import html as _html
+from mxarray.attention.function import attention
+from mxarray.attention.recipe import AttentionRecipe
 from mxarray.checkpoints import open_checkpoint
 from mxarray.core import record as _record
 from mxarray.core.errors import CapabilityError, FallbackWarning
@@ -95,6 +97,7 @@ __all__ = [
     "ND",
     "NZ",
     "Adaptive",
+    "AttentionRecipe",
     "CapabilityError",
     "Codebook",
     "Delayed",
@@ -123,6 +126,8 @@ __all__ = [
     "Variables",
     "advance",
     "analyze",
+    "attention",
+    "attention_recipes",
     "backend",
     "check_vjp",
     "clipped",

@@ -1,0 +1,1 @@
+"""Attention whose six products are quantized."""
