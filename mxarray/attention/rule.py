@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mxarray.attention.tiles import Call, Tile, decoded, product
+from mxarray.attention.tiles import Call, Tile, decoded, product, spare
 from mxarray.transforms.custom_vjp import custom_vjp
 
 Terms = dict[str, torch.Tensor]
@@ -29,12 +29,12 @@ def _moved(top: torch.Tensor, s: torch.Tensor, call: Call) -> torch.Tensor:
     return torch.where(highest - top > call.recipe.slack * math.log(2), highest, top)
 
 
-def _scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
-    return x if factor == 1 else x * factor
+def _scaled(x: torch.Tensor, factor: Any) -> torch.Tensor:
+    return x if isinstance(factor, float) and factor == 1 else spare(x).mul_(factor)
 
 
 def _gain(call: Call) -> float:
-    return 1 / (1 - call.dropout) if call.dropout < 1 else 0
+    return 1 / (1 - call.dropout) if call.dropout < 1 else 0.0
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, call: Call, saving: bool) -> Any:
@@ -56,11 +56,11 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, cal
             finished.append([part[..., :done, :].clone() for part in (top, total, sums)])
             top, total, sums = [part[..., done:, :] for part in (top, total, sums)]
         old, top = top, _moved(top, s, call)
-        p, shrink = (s - top).exp_(), torch.exp(old - top)
+        p, shrink = s.sub_(top).exp_(), torch.exp(old - top)
         total = total * shrink + p.sum(-1, keepdim=True)
         p = _scaled(tile.dropped(p), recipe.p_scale)
         new = product(*tile.quantize(p, "output lhs"), v_t)
-        sums = torch.addcmul(torch.cat([new, product(p, v_t)], -1) if has_exact else new, sums, shrink)
+        sums = spare(torch.cat([new, product(p, v_t)], -1) if has_exact else new).addcmul_(sums, shrink)
     top, total, sums = [torch.cat(parts, -2) for parts in zip(*finished, (top, total, sums), strict=True)]
     is_live, total = total != 0, total.clamp_min(1)  # the maximum's own term is 1
     outputs = (sums * (_gain(call) / recipe.p_scale / total)).to(call.dtype)
@@ -78,8 +78,11 @@ def _forward_probabilities(tile: Tile, s: torch.Tensor, top: torch.Tensor, lse: 
 
 def _add_rows(total: torch.Tensor | None, part: torch.Tensor, tile: Tile) -> torch.Tensor:
     """`total + part`, where the part lacks the queries that skip the tile."""
-    part = torch.nn.functional.pad(part, (0, 0, tile.first, 0)) if tile.first else part
-    return part if total is None else total + part
+    if total is None:
+        return torch.nn.functional.pad(part, (0, 0, tile.first, 0)) if tile.first else part
+    total = spare(total)
+    total[..., tile.first :, :].add_(part)
+    return total
 
 
 def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) -> Any:
@@ -95,17 +98,18 @@ def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) 
     for tile, (k_d, *k_t, v_d) in zip(call.tiles(len(copies) * recipe.tile), copies, strict=True):
         (k_t,) = k_t or tile.quantize(decoded(k_d), "dq rhs")
         s, slope = tile.scores(q_d, k_d, terms)
-        p = (s - tile.rows(lse)).exp_()
         if recipe.requantize:
             (v_d,), top = tile.quantize(decoded(v_d), "dp rhs"), _moved(top, s, call)
-        used = _forward_probabilities(tile, s, top, tile.rows(lse)) if recipe.requantize else tile.dropped(p)
-        (p_t,) = tile.quantize(_scaled(used, recipe.backward_p_scale), "dv lhs")
-        dvs.append(product(p_t.mT, tile.rows(do_t)).sum(-3, keepdim=True) * (gain / recipe.backward_p_scale))
+            rounded = _forward_probabilities(tile, s, top, tile.rows(lse))
+        p = s.sub_(tile.rows(lse)).exp_()
         dp = _scaled(tile.dropped(product(tile.rows(do_d), v_d.mT)), gain)
-        ds = (dp - tile.rows(delta)) * p
+        ds = _scaled(spare(dp).sub_(tile.rows(delta)), p)
+        used = _scaled(rounded if recipe.requantize else tile.dropped(p), recipe.backward_p_scale)
+        (p_t,) = tile.quantize(used, "dv lhs")
+        dvs.append(product(p_t.mT, tile.rows(do_t)).sum(-3, keepdim=True) * (gain / recipe.backward_p_scale))
         if "bias" in terms and needs[3]:
             by_tile["bias"].append(_bias_gradient(ds, terms["bias"], tile))
-        ds = ds * slope
+        ds = _scaled(ds, slope)
         ds_k, ds_t = tile.quantize(ds, "dq lhs", "dk lhs")
         dq = _add_rows(dq, product(ds_k, k_t), tile)
         dks.append(product(ds_t.mT, tile.rows(q_t)).sum(-3, keepdim=True))
@@ -127,7 +131,7 @@ def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) 
 
 
 def _bias_gradient(ds: torch.Tensor, bias: torch.Tensor, tile: Tile) -> torch.Tensor:
-    summed = ds.sum_to_size(tile.of_mask(bias).shape).to(bias.dtype)
+    summed = ds.sum_to_size(tile.of_mask(bias).shape).to(bias.dtype, copy=True)
     return summed if bias.shape[-2] == 1 else _add_rows(None, summed, tile)
 
 

@@ -68,6 +68,14 @@ def decoded(x: Operand) -> torch.Tensor:
     return dequantize(x, torch.float32) if isinstance(x, QuantizedTensor) else x
 
 
+def spare(x: torch.Tensor) -> torch.Tensor:
+    """`x`, to be written over, since allocating a tile costs more than a pass over it.
+
+    It is a copy if a higher derivative may need `x`.
+    """
+    return x.clone() if torch.is_grad_enabled() else x
+
+
 def product(a: Operand, b: Operand) -> torch.Tensor:
     """In float32. No kernel takes an operand that is blocked across the sum, so that one is decoded."""
     a, b = [
@@ -122,7 +130,7 @@ class Tile(NamedTuple):
         bias = self.of_mask(terms["bias"]) if "bias" in terms else None
         if (allowed := self._allowed(s)) is not None:
             bias = torch.where(allowed, s.new_zeros(()) if bias is None else bias, -math.inf)
-        return s if bias is None else s + bias, slope
+        return s if bias is None else s.add_(bias), slope
 
     def _allowed(self, s: torch.Tensor) -> torch.Tensor | None:
         allowed = None if self.call.allowed is None else self.of_mask(self.call.allowed)

@@ -42,6 +42,13 @@ def is_fast(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype == torch.float32 or (a.dtype == torch.bfloat16 and (few_rows or has_bfloat16_gemm()))
 
 
+def torch_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not torch.is_autocast_enabled("cpu"):  # entering the context costs as much as a small product
+        return a @ b
+    with torch.autocast("cpu", enabled=False):
+        return a @ b
+
+
 def _sums(like: torch.Tensor, dtype: torch.dtype, name: str = "out") -> torch.Tensor:
     """Contiguous, as oneDNN wants."""
     return memory.scratch(name, like.shape[0], like.shape[1], dtype).as_strided(

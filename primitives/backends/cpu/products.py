@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor, map_parts, stored
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.cpu import bfloat16_dot, few_rows, gemm, memory
-from mxarray.primitives.backends.cpu.decode import dequantize
+from mxarray.primitives.backends.cpu import bfloat16_dot, few_rows, gemm, memory, stacks
 from mxarray.primitives.backends.cpu.panels import Panels
 
 _PANEL_ELEMENTS = 1 << 21
@@ -122,27 +121,6 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
     return out
 
 
-def _gathered(operand: Operand, matrices: torch.Tensor) -> torch.Tensor:
-    """Some matrices of a stack, in float32."""
-
-    batch = operand.shape[:-2]
-
-    def pick(part: torch.Tensor) -> torch.Tensor:
-        return part[torch.unravel_index(matrices, batch)] if batch else part[None]
-
-    if not isinstance(operand, QuantizedTensor):
-        return pick(operand).float()
-    values = dequantize(map_parts(pick, stored(operand)), torch.float32)
-    return values.mT if operand.transposed else values
-
-
-def _torch_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if not torch.is_autocast_enabled("cpu"):  # entering the context costs as much as a small product
-        return a @ b
-    with torch.autocast("cpu", enabled=False):
-        return a @ b
-
-
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     (height, depth), width = a.shape[-2:], b.shape[-1]
     if (
@@ -152,7 +130,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
         and a.dtype == b.dtype == dtype
         and gemm.is_fast(a, b)
     ):
-        return _torch_product(a, b).contiguous()
+        return gemm.torch_product(a, b).contiguous()
     if b.ndim == 2 and (rows := as_one_matrix(a)) is not None:
         sums = _without_panels(rows, b, [rows.shape[0]], dtype if bias is None else torch.float32)
         if sums is not None:
@@ -172,11 +150,10 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
         return result
     out, of_a, of_b = result.view(-1, height, width), of_a.flatten(), of_b.flatten()
     bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)
-    if size <= _SMALL_MATRIX:  # a Python step for each would cost more than its product
-        for start in range(0, len(out), step := _PANEL_ELEMENTS // size):
-            some = slice(start, start + step)
-            values = _torch_product(_gathered(a, of_a[some]), _gathered(b, of_b[some]))
-            out[some] = values if bias is None else values + bias[some]
+    # Panels pay off sooner if they can use a bfloat16 or an integer GEMM.
+    is_float32 = dtype == torch.float32 and not factors.are_integers(a, b)
+    if size <= (_PANEL_ELEMENTS // 2 if is_float32 else _SMALL_MATRIX):
+        stacks.fill(out, a, b, of_a, of_b, bias)
         return result
     product = _Product(a, b, dtype, bias is not None)
     for n, (i, j) in enumerate(zip(of_a.tolist(), of_b.tolist(), strict=True)):
