@@ -17,7 +17,7 @@ _BUILT_IN_TOKENS = 1024
 _CHECKPOINT_TOKENS = 4096
 _REPEATS = 5
 _LAYER_OPTIONS = ("weights", "tensor", "stored", "repeats")
-_MODEL_OPTIONS = ("text", "include", "dtype", "json", "plot")
+_MODEL_OPTIONS = ("attention", "kv_cache", "text", "include", "dtype", "json", "plot")
 _HEADER = ("recipe", "y SNR", "dx SNR", "dw SNR", "saved bytes", "of bf16", "step", "vs unquantized")
 
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=mx.recipes.__all__,
         metavar="NAME",
-        help="one or more of %(choices)s (default: all)",
+        help="one or more of %(choices)s (default: all, or none with --attention or --kv-cache)",
     )
     parser.add_argument(
         "--tokens",
@@ -71,6 +71,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="the layers to convert (default: the experts)",
     )
+    whole.add_argument(
+        "--attention",
+        action="extend",
+        nargs="+",
+        choices=mx.attention_recipes.__all__,
+        metavar="NAME",
+        help="a row for each of these attention recipes: %(choices)s",
+    )
+    whole.add_argument(
+        "--kv-cache",
+        action="extend",
+        nargs="+",
+        choices=model.CACHE_FORMATS,
+        metavar="FORMAT",
+        help="a row for each of these formats of the keys and values: %(choices)s",
+    )
     whole.add_argument("--dtype", action=Once, choices=("bfloat16", "float32"), help="(default: bfloat16)")
     whole.add_argument(
         "--json", action=Once, type=output_file, metavar="FILE", help="write every figure here"
@@ -83,9 +99,13 @@ def run(options: argparse.Namespace) -> None:
     for option in unused:
         if getattr(options, option) is not None:
             raise CommandError(
-                f"--{option} {'needs' if options.model is None else 'cannot go with'} --model."
+                f"--{option.replace('_', '-')} {'needs' if options.model is None else 'cannot go with'} --model."
             )
     names = list(dict.fromkeys(options.recipe or mx.recipes.__all__))
+    if options.recipe is None and (options.attention or options.kv_cache):
+        if options.include is not None:
+            raise CommandError("--include chooses the layers of a recipe, so here it needs --recipe.")
+        names = []
     device = devices.opened(options.device)
     try:
         (_run_layer if options.model is None else _run_model)(options, names, device)

@@ -19,6 +19,8 @@ from mxarray.nn.weights import is_experts
 _WINDOW = 512
 _AS_LOADED = "transformers"
 AS_STORED = "as stored"
+CACHE_FORMATS = {name: each for name in mx.__all__ if isinstance(each := getattr(mx, name), mx.Format) and not each.covers_matrix}
+CACHE_FORMATS |= {"fp8": mx.per_axis(mx.e4m3), "int8": mx.per_axis(mx.int8), "int4": mx.per_block(mx.int4, 32)}
 
 
 class Result(NamedTuple):
@@ -87,14 +89,17 @@ def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.
 
 
 def _logits(
-    model: Any, windows: list[torch.Tensor], device: torch.device, progress: Any
+    model: Any, windows: list[torch.Tensor], device: torch.device, progress: Any, cache: mx.Format | None = None
 ) -> Iterator[tuple[torch.Tensor, float]]:
     """Each window's logits on the CPU, and the time of its forward pass without the copies."""
     for window in windows:
         ids = window.to(device)
         devices.synchronize(device)
         start = time.perf_counter()
-        logits = model(ids, use_cache=False).logits[0, :-1]
+        past = None if cache is None else mx.nn.KVCache(cache, model.config)
+        logits = model(ids, **({"use_cache": False} if past is None else {"use_cache": True, "past_key_values": past})).logits[0, :-1]
+        if past is not None and not past.nbytes:
+            raise CommandError("--kv-cache needs a model that uses the cache that it is given. Leave it out.")
         devices.synchronize(device)
         seconds = time.perf_counter() - start
         yield logits.cpu(), seconds
@@ -167,10 +172,11 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
     )
     torch.manual_seed(0)
     stored, not_applied = checkpoint.as_stored(options.model, dtype)
-    passes = len(recipes) + (1 if on_cpu else 2) + (stored is not None)
+    attentions, caches = (list(dict.fromkeys(given or ())) for given in (options.attention, options.kv_cache))
+    passes = len(recipes) + len(attentions) + len(caches) + (1 if on_cpu else 2) + (stored is not None)
     with tqdm(total=passes * len(windows), desc="unquantized", unit="window", leave=False) as progress:
         # This pass and each recipe's pass for the SNRs also take the costs of first use out of the times.
-        seen = _layer_calls(model, names, windows[0])
+        seen = _layer_calls(model, names if recipes else [], windows[0])
         outputs = list(_logits(model, windows, devices.CPU, progress))
         exact, baseline = [logits for logits, _ in outputs], _AS_LOADED
         if not on_cpu:
@@ -196,6 +202,16 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
             scores = _scores(_logits(converted, windows, device, progress), exact, windows)
             results.append(Result(recipe, *scores, layers, served != getattr(mx.recipes, recipe)))
             del converted
+        rows = [(f"attention {name}", getattr(mx.attention_recipes, name), None) for name in attentions]
+        for name, attention, cache in rows + [(f"KV cache {name}", None, CACHE_FORMATS[name]) for name in caches]:
+            progress.set_description(name)
+            try:
+                converted = model if attention is None else mx.nn.convert(model, None, attention=attention)
+                next(_logits(converted, [windows[0][:, :33]], device, progress, cache))  # the costs of first use
+                scores = _scores(_logits(converted, windows, device, progress, cache), exact, windows)
+            except ValueError as error:
+                raise CommandError(f"{name}: {error}") from error
+            results.append(Result(name, *scores, {}))
     return Report(
         model=options.model,
         text="Python's pydoc topics" if options.text is None else str(options.text),

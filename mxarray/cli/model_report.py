@@ -25,7 +25,7 @@ def _checkpoint_note(not_applied: list[str]) -> str:
 
 
 def text(report: Report) -> str:
-    plain, *others = [result for result in report.results if result.recipe != AS_STORED]
+    plain, others = report.results[0], [result for result in report.results if result.layers]
     rows = [
         [r.recipe, f"{r.loss:.4f}", f"{r.kl:.4f}", f"{r.seconds:.2f} s", f"{r.seconds / plain.seconds:.2f}x"]
         for r in report.results
@@ -38,13 +38,13 @@ def text(report: Report) -> str:
     tiles = f"\n{untiled}: weights in 1 x 16 blocks, as they are served. Training uses 16 x 16 tiles."
     return "\n".join(
         [
-            f"Model: {report.model}, {report.dtype}; {len(others[0].layers)} layers converted and frozen",
+            f"Model: {report.model}, {report.dtype}" + "".join(f"; {len(r.layers)} layers converted and frozen" for r in others[:1]),
             f"Text:  {report.tokens} tokens of {report.text}\n",
             table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
             *([] if report.not_applied is None else [_checkpoint_note(report.not_applied)]),
             *([tiles] if untiled else []),
             *([] if report.device.startswith("cpu") else notes),
-            "\nLoss and KL are in nats for each token. The worst layers, by SNR on their unquantized inputs:",
+            "\nLoss and KL are in nats for each token." + " The worst layers, by SNR on their unquantized inputs:" * bool(others),
             *(f"{result.recipe}: {_worst(result)}" for result in others),
         ]
     )

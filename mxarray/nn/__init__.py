@@ -2,6 +2,7 @@
 
 from mxarray.nn.conversion import convert
 from mxarray.nn.coverage import summary
+from mxarray.nn.kv_cache import KVCache
 from mxarray.nn.linear import GroupedLinear, Linear
 from mxarray.nn.loading import from_pretrained
 from mxarray.nn.monitoring import monitor
@@ -9,7 +10,7 @@ from mxarray.nn.saving import save_pretrained
 from mxarray.nn.stepping import share_state
 
 __all__ = [
-    "GroupedLinear",
+    "GroupedLinear", "KVCache",
     "Linear",
     "convert",
     "from_pretrained",

@@ -13,7 +13,9 @@ from mxarray import random
 from mxarray.core.errors import check_flag, describe
 from mxarray.core.keys import check_key
 from mxarray.core.tensor import Operand
-from mxarray.nn import copying, experts, fusing, guarding, projecting, selection, sharded, stepping
+from mxarray.attention.recipe import AttentionRecipe
+from mxarray.attention.recipe import check_recipe as check_attention_recipe
+from mxarray.nn import attending, copying, experts, fusing, guarding, projecting, selection, sharded, stepping
 from mxarray.nn.linear import Conv1D, Linear, MultiheadAttention
 from mxarray.nn.packed import Packed
 from mxarray.nn.projecting import Rule
@@ -155,6 +157,7 @@ def convert(
     exclude: Patterns = (),
     frozen: bool = False,
     key: torch.Tensor | None = None,
+    attention: AttentionRecipe | None = None,
 ) -> M:
     """A copy of `model` in which the chosen layers use `recipe`. It shares the parameters and buffers.
 
@@ -168,13 +171,23 @@ def convert(
 
     With `key`, the layers draw from streams of their own, which are in the state dict, and not from torch's
     generator.
+
+    `attention` quantizes the attention of a transformers model, in all layers. With it, `recipe` may be None.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{NAME}: model must be a torch.nn.Module, got {describe(model)}.")
     check_flag(NAME, "frozen", frozen)
     if key is not None:
         check_key(NAME, key)
-    chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
+    if attention is not None:
+        check_attention_recipe(NAME, "attention", attention)
+    attending_layers = [] if attention is None else attending.layers(model)
+    if recipe is None and attention is not None:
+        if frozen or include != "*" or exclude:
+            raise ValueError(f"{NAME}: frozen, include and exclude concern weights, so they need a recipe, got None.")
+        chosen = {}
+    else:
+        chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
     if frozen:  # a layer that is packed by this very recipe stays as it is
         chosen = {name: c for name, c in chosen.items() if not _is_packed(model.get_submodule(name), c)}
     weights = [
@@ -201,6 +214,8 @@ def convert(
     for module in result.modules():
         if isinstance(module, torch.nn.TransformerEncoder):  # its layers would be given nested tensors
             module.use_nested_tensor = False
+    if attention is not None:
+        attending.adopt(result, attending_layers, attention, key)
     if frozen:
         copying.snapshot(result)
     if stepping.one_clock(result, like=model).members:

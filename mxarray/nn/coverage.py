@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand
 from mxarray.core.torch_internals import Observer, Operator, storage_id, tree_leaves
 from mxarray.formats import Request
-from mxarray.nn import projecting
+from mxarray.nn import attending, projecting
 from mxarray.nn.packed import Packed
 from mxarray.nn.weights import LOOKUPS, Slot, Weight, held, matrices, slots_of
 from mxarray.training import observing
@@ -53,6 +54,8 @@ class ModelSummary:
     """The share of the listed weights' values whose forward product is quantized."""
     nbytes: int
     """The bytes of all parameters, buffers and packed weights."""
+    attention: dict[str, str]
+    """The recipe of each layer whose attention is converted."""
 
     def _table(self) -> tables.Rows:
         has_run = any(row.ran for row in self.rows)
@@ -71,7 +74,9 @@ class ModelSummary:
 
     def _total(self) -> str:
         share = math.floor(self.share * 1000) / 1000  # 100% must mean all
-        return f"{share:.1%} of the weights are quantized. The model holds {self.nbytes:,} bytes."
+        total = f"{share:.1%} of the weights are quantized. The model holds {self.nbytes:,} bytes."
+        counts = [f"{name} in {count} layers" for name, count in Counter(self.attention.values()).items()]
+        return f"{total} Attention is {' and '.join(counts) or 'not converted'}."
 
     def __repr__(self) -> str:
         return f"{tables.as_text(self._table())}\n{self._total()}"
@@ -183,7 +188,7 @@ def summary(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> ModelSummar
 
     With further arguments, it calls the model on them once, in evaluation mode, and shows which weights were
     multiplied in low precision, which in floating point, and which not at all. The result prints as a table,
-    and has `rows`, `share` and `nbytes`.
+    and has `rows`, `share`, `nbytes` and `attention`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"nn.summary: model must be a torch.nn.Module, got {describe(model)}.")
@@ -200,4 +205,5 @@ def summary(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> ModelSummar
         rows.append(Row(weight.label, tuple(w.shape), name, frozen, nbytes, covered, ran))
     sizes = [math.prod(row.shape) for row in rows]
     share = sum(size for size, row in zip(sizes, rows, strict=True) if row.covered) / max(sum(sizes), 1)
-    return ModelSummary(tuple(rows), share, sum(t.nbytes for t in (*model.parameters(), *model.buffers())))
+    nbytes = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+    return ModelSummary(tuple(rows), share, nbytes, attending.recipes_of(model))

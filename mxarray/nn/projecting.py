@@ -45,13 +45,13 @@ def rule_name(rule: Rule | None) -> str:
     return next((name for name, each in presets.items() if each == rule), "custom")
 
 
-def _may_draw(*dots: Dot) -> bool:
+def may_draw(*dots: Dot) -> bool:
     """A user's quantizer may, unless it says otherwise."""
     parts = [part for dot in dots for part in (dot.lhs, dot.rhs, dot.rotation) if part is not None]
     return any([not isinstance(part, Record) or getattr(part, "needs_key", True) for part in parts])
 
 
-def _draw_key(stream: KeyStream | None) -> torch.Tensor:
+def draw_key(stream: KeyStream | None) -> torch.Tensor:
     """By default from torch's CPU generator, like dropout: checkpointing and resuming restore that.
 
     The draw must not depend on grad mode, which differs between a checkpoint's two passes.
@@ -93,8 +93,8 @@ def packed(module: Any, slot: Slot, value: Operand | None = None, key: torch.Ten
     """A parameter as its layer quantizes it now, or `value [..., K, N]`, which was rotated with `key`."""
     name, recipe = slot.attribute, module.recipe
     w, variables = held(module, name), variables_of(module, name)
-    if key is None and _may_draw(recipe.forward):
-        key = _draw_key(_stream(module, name))
+    if key is None and may_draw(recipe.forward):
+        key = draw_key(_stream(module, name))
     result = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
     if value is None:
         result.pack(w, fusing.with_shared_scale(module, None if variables is None else variables.current()))
@@ -164,11 +164,11 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
     frozen = module._modules.get(name)
     if frozen is None:
         w, rule = slot.oriented(held(module, name)) if use.w is None else use.w, module.recipe
-        draws = not isinstance(rule, Recipe) or _may_draw(rule.forward, rule.dgrad, rule.wgrad)
+        draws = not isinstance(rule, Recipe) or may_draw(rule.forward, rule.dgrad, rule.wgrad)
     else:
         w, rule = (frozen.weight(use.expert), None) if use.w is None else (use.w, frozen.decoded_recipe)
-        draws = _may_draw(frozen.prepared.recipe.forward)
-    key = _draw_key(stream) if draws else None
+        draws = may_draw(frozen.prepared.recipe.forward)
+    key = draw_key(stream) if draws else None
     if key is not None and use.expert is not None:
         key = random.fold_in(key, use.expert)
     if sharded.is_sharded(x) or sharded.is_sharded(w):

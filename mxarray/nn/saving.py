@@ -17,7 +17,7 @@ from mxarray.checkpoints.writing.writer import INPUT_RULES, Inexpressible, Layer
 from mxarray.core.errors import check_choice, check_flag, describe
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.formats import Quantizer
-from mxarray.nn import exported, hub_names
+from mxarray.nn import attending, exported, hub_names
 from mxarray.nn.packed import Packed
 from mxarray.nn.stepping import Stepped
 from mxarray.nn.weights import Weight, weights_of
@@ -169,6 +169,8 @@ def _cautions(model: torch.nn.Module, writer: Writer, layers: Sequence[Layer], i
             f"{some_of(merged)} are stored unquantized, since the model holds them so, as it does after "
             "merging an adapter. To quantize them, call mx.nn.convert first."
         )
+    if attending.recipes_of(model):
+        cautions.append("a checkpoint cannot say that attention is quantized, so a server will not quantize it.")
     if idle:
         cautions.append(f"{some_of(idle)} had no tokens, so each takes the largest input scale of its layer.")
     return cautions

@@ -16,7 +16,7 @@ from mxarray.nn.projecting import Rule
 from mxarray.nn.weights import Slot, loose_slots, matrices, slots_of
 
 Patterns = str | Sequence[str]
-Rules = Rule | Mapping[str, Rule | None]
+Rules = Rule | Mapping[str, Rule | None] | None
 
 NAME = "nn.convert"
 _MOST_LISTED = 40
