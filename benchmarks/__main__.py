@@ -2,6 +2,7 @@
 
 from benchmarks import (
     adaptive,
+    attention,
     decoding,
     elements,
     first_call,
@@ -36,6 +37,9 @@ if __name__ == "__main__":
         overhead.measure,
         monitor.measure,
         growth.measure,
+        attention.speed,
+        attention.memory,
+        attention.cache,
         mla.speed,
         mla.donation,
         loading.measure,

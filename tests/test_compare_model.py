@@ -97,3 +97,17 @@ def test_a_quantized_checkpoint_is_compared_with_its_decoded_weights(folder, tmp
     assert stored["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-6)
     assert plain["kl"] == 0 and abs(stored["kl"]) < fp4["kl"] and plain["loss"] != stored["loss"]
     assert "'as stored' has its packed weights" in capsys.readouterr().out
+
+
+def test_attention_and_the_cache(folder, tmp_path, capsys):
+    (tmp_path / "text").write_text(TEXT)
+    files = "--text", tmp_path / "text", "--json", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
+    assert compare(folder, *files, "--attention", "sage3", "--kv-cache", "mxfp4") == 0
+    _, attention, cache = json.loads((tmp_path / "report.json").read_text())["results"]
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.arange(1, 8).repeat(1, 5)
+    losses = [
+        mx.nn.convert(model, None, attention=mx.attention_recipes.sage3)(ids, labels=ids).loss.item(),
+        model(ids, labels=ids, past_key_values=mx.nn.KVCache(mx.mxfp4)).loss.item(),
+    ]
+    assert [attention["loss"], cache["loss"]] == pytest.approx(losses, rel=1e-4)
+    assert min(attention["kl"], cache["kl"]) > 1e-4 and "KV cache mxfp4" in capsys.readouterr().out

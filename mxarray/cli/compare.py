@@ -99,7 +99,8 @@ def run(options: argparse.Namespace) -> None:
     for option in unused:
         if getattr(options, option) is not None:
             raise CommandError(
-                f"--{option.replace('_', '-')} {'needs' if options.model is None else 'cannot go with'} --model."
+                f"--{option.replace('_', '-')} {'needs' if options.model is None else 'cannot go with'} "
+                "--model."
             )
     names = list(dict.fromkeys(options.recipe or mx.recipes.__all__))
     if options.recipe is None and (options.attention or options.kv_cache):

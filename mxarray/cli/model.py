@@ -19,8 +19,16 @@ from mxarray.nn.weights import is_experts
 _WINDOW = 512
 _AS_LOADED = "transformers"
 AS_STORED = "as stored"
-CACHE_FORMATS = {name: each for name in mx.__all__ if isinstance(each := getattr(mx, name), mx.Format) and not each.covers_matrix}
-CACHE_FORMATS |= {"fp8": mx.per_axis(mx.e4m3), "int8": mx.per_axis(mx.int8), "int4": mx.per_block(mx.int4, 32)}
+CACHE_FORMATS = {
+    name: each
+    for name in mx.__all__
+    if isinstance(each := getattr(mx, name), mx.Format) and not each.covers_matrix
+}
+CACHE_FORMATS |= {
+    "fp8": mx.per_axis(mx.e4m3),
+    "int8": mx.per_axis(mx.int8),
+    "int4": mx.per_block(mx.int4, 32),
+}
 
 
 class Result(NamedTuple):
@@ -89,7 +97,11 @@ def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.
 
 
 def _logits(
-    model: Any, windows: list[torch.Tensor], device: torch.device, progress: Any, cache: mx.Format | None = None
+    model: Any,
+    windows: list[torch.Tensor],
+    device: torch.device,
+    progress: Any,
+    cache: mx.Format | None = None,
 ) -> Iterator[tuple[torch.Tensor, float]]:
     """Each window's logits on the CPU, and the time of its forward pass without the copies."""
     for window in windows:
@@ -97,7 +109,9 @@ def _logits(
         devices.synchronize(device)
         start = time.perf_counter()
         past = None if cache is None else mx.nn.KVCache(cache, model.config)
-        logits = model(ids, **({"use_cache": False} if past is None else {"use_cache": True, "past_key_values": past})).logits[0, :-1]
+        logits = model(
+            ids, **({"use_cache": False} if past is None else {"use_cache": True, "past_key_values": past})
+        ).logits[0, :-1]
         if past is not None and not past.nbytes:
             raise CommandError("--kv-cache needs a model that uses the cache that it is given. Leave it out.")
         devices.synchronize(device)
@@ -203,11 +217,15 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
             results.append(Result(recipe, *scores, layers, served != getattr(mx.recipes, recipe)))
             del converted
         rows = [(f"attention {name}", getattr(mx.attention_recipes, name), None) for name in attentions]
-        for name, attention, cache in rows + [(f"KV cache {name}", None, CACHE_FORMATS[name]) for name in caches]:
+        for name, attention, cache in rows + [
+            (f"KV cache {name}", None, CACHE_FORMATS[name]) for name in caches
+        ]:
             progress.set_description(name)
             try:
                 converted = model if attention is None else mx.nn.convert(model, None, attention=attention)
-                next(_logits(converted, [windows[0][:, :33]], device, progress, cache))  # the costs of first use
+                next(
+                    _logits(converted, [windows[0][:, :33]], device, progress, cache)
+                )  # the costs of first use
                 scores = _scores(_logits(converted, windows, device, progress, cache), exact, windows)
             except ValueError as error:
                 raise CommandError(f"{name}: {error}") from error

@@ -38,13 +38,15 @@ def text(report: Report) -> str:
     tiles = f"\n{untiled}: weights in 1 x 16 blocks, as they are served. Training uses 16 x 16 tiles."
     return "\n".join(
         [
-            f"Model: {report.model}, {report.dtype}" + "".join(f"; {len(r.layers)} layers converted and frozen" for r in others[:1]),
+            f"Model: {report.model}, {report.dtype}"
+            + "".join(f"; {len(r.layers)} layers converted and frozen" for r in others[:1]),
             f"Text:  {report.tokens} tokens of {report.text}\n",
             table(["recipe", "loss", "KL", "forward", "vs unquantized"], rows),
             *([] if report.not_applied is None else [_checkpoint_note(report.not_applied)]),
             *([tiles] if untiled else []),
             *([] if report.device.startswith("cpu") else notes),
-            "\nLoss and KL are in nats for each token." + " The worst layers, by SNR on their unquantized inputs:" * bool(others),
+            "\nLoss and KL are in nats for each token."
+            + " The worst layers, by SNR on their unquantized inputs:" * bool(others),
             *(f"{result.recipe}: {_worst(result)}" for result in others),
         ]
     )

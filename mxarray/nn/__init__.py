@@ -10,7 +10,8 @@ from mxarray.nn.saving import save_pretrained
 from mxarray.nn.stepping import share_state
 
 __all__ = [
-    "GroupedLinear", "KVCache",
+    "GroupedLinear",
+    "KVCache",
     "Linear",
     "convert",
     "from_pretrained",

@@ -37,14 +37,17 @@ def _implementation(
     if refused or masks not in ("eager", "sdpa"):
         raise ValueError(
             f"{selection.NAME}: quantized attention needs the masks of 'sdpa' or 'eager', and cannot take "
-            f"{', '.join(_REFUSED)}, but {type(module).__name__} got {refused or masks!r}. Leave out attention=."
+            f"{', '.join(_REFUSED)}, but {type(module).__name__} got {refused or masks!r}. Leave out "
+            "attention=."
         )
     # Only for 'sdpa' does a model leave out a mask that would just be causal.
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_causal = bool(is_causal and masks == "sdpa" and attention_mask is None and query.shape[-2] > 1)
     mask = None if attention_mask is None else attention_mask[..., : key.shape[-2]]
     if position_bias is not None and mask is not None:
-        mask = torch.where(mask, position_bias, -math.inf) if mask.dtype == torch.bool else mask + position_bias
+        mask = (
+            torch.where(mask, position_bias, -math.inf) if mask.dtype == torch.bool else mask + position_bias
+        )
     recipe, stream = module.attention_recipe, getattr(module, "attention_keys", None)
     out = attention(
         query,
@@ -78,9 +81,12 @@ class _Registration:
 
 
 def _uses_interface(module: torch.nn.Module) -> bool:
-    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(module).__mro__ if "forward" in vars(cls)]
+    forwards = [
+        inspect.unwrap(vars(cls)["forward"]) for cls in type(module).__mro__ if "forward" in vars(cls)
+    ]
     return hasattr(module, "config") and any(
-        "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards
+        "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(forward, "__code__", None), "co_names", ())
+        for forward in forwards
     )
 
 
@@ -99,11 +105,16 @@ def layers(model: torch.nn.Module) -> list[str]:
         if not any(f"{a}.".startswith(f"{b}.") for own in found for a, b in ((own, name), (name, own)))
     ]
     if others:
-        selection.warn(f"these attention layers have code of their own, and stay unquantized: {selection.listed(others)}.")
+        selection.warn(
+            "these attention layers have code of their own, and stay unquantized: "
+            f"{selection.listed(others)}."
+        )
     return found
 
 
-def adopt(model: torch.nn.Module, names: list[str], recipe: AttentionRecipe, key: torch.Tensor | None) -> None:
+def adopt(
+    model: torch.nn.Module, names: list[str], recipe: AttentionRecipe, key: torch.Tensor | None
+) -> None:
     """The layers get a configuration of their own, so that the model keeps making the masks that it made."""
     configs: dict[int, Any] = {}
     for name in names:
@@ -123,7 +134,9 @@ def recipes_of(model: torch.nn.Module) -> dict[str, str]:
     """The name of the recipe of each layer whose attention is converted."""
     names = {getattr(attention_recipes, name): name for name in attention_recipes.__all__}
     return {
-        name: next((preset for recipe, preset in names.items() if recipe == module.attention_recipe), "custom")
+        name: next(
+            (preset for recipe, preset in names.items() if recipe == module.attention_recipe), "custom"
+        )
         for name, module in model.named_modules()
         if hasattr(module, "_mxarray_attention")
     }

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from mxarray import random
+from mxarray.attention.recipe import AttentionRecipe
+from mxarray.attention.recipe import check_recipe as check_attention_recipe
 from mxarray.core.errors import check_flag, describe
 from mxarray.core.keys import check_key
 from mxarray.core.tensor import Operand
-from mxarray.attention.recipe import AttentionRecipe
-from mxarray.attention.recipe import check_recipe as check_attention_recipe
 from mxarray.nn import attending, copying, experts, fusing, guarding, projecting, selection, sharded, stepping
 from mxarray.nn.linear import Conv1D, Linear, MultiheadAttention
 from mxarray.nn.packed import Packed
@@ -184,7 +184,9 @@ def convert(
     attending_layers = [] if attention is None else attending.layers(model)
     if recipe is None and attention is not None:
         if frozen or include != "*" or exclude:
-            raise ValueError(f"{NAME}: frozen, include and exclude concern weights, so they need a recipe, got None.")
+            raise ValueError(
+                f"{NAME}: frozen, include and exclude concern weights, so they need a recipe, got None."
+            )
         chosen = {}
     else:
         chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)

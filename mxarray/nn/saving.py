@@ -170,7 +170,9 @@ def _cautions(model: torch.nn.Module, writer: Writer, layers: Sequence[Layer], i
             "merging an adapter. To quantize them, call mx.nn.convert first."
         )
     if attending.recipes_of(model):
-        cautions.append("a checkpoint cannot say that attention is quantized, so a server will not quantize it.")
+        cautions.append(
+            "a checkpoint cannot say that attention is quantized, so a server will not quantize it."
+        )
     if idle:
         cautions.append(f"{some_of(idle)} had no tokens, so each takes the largest input scale of its layer.")
     return cautions

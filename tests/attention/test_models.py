@@ -22,10 +22,14 @@ def test_converted_attention(kind, mask):
 
     def results(model):
         logits = model(IDS, attention_mask=mask).logits[is_real]
-        return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()), allow_unused=True)
+        return logits, torch.autograd.grad(
+            logits.square().mean(), list(model.parameters()), allow_unused=True
+        )
 
     expected = results(model)
-    torch.testing.assert_close(results(mx.nn.convert(model, None, attention=PLAIN)), expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        results(mx.nn.convert(model, None, attention=PLAIN)), expected, rtol=1e-3, atol=1e-5
+    )
     low = mx.nn.convert(model, None, attention=mx.attention_recipes.nvfp4_qat)
     assert 1e-4 < (results(low)[0] - expected[0]).norm() / expected[0].norm() < 0.7
     same(results(model)[0], expected[0])
@@ -33,7 +37,10 @@ def test_converted_attention(kind, mask):
 
 def test_a_position_bias_and_cross_attention():
     config = transformers.T5Config(d_model=64, d_ff=64, num_layers=1, num_heads=2, d_kv=32, vocab_size=99)
-    model, inputs = transformers.T5Model(config).eval(), {"attention_mask": PADDING, "decoder_input_ids": IDS[:, :7]}
+    model, inputs = (
+        transformers.T5Model(config).eval(),
+        {"attention_mask": PADDING, "decoder_input_ids": IDS[:, :7]},
+    )
     low = mx.nn.convert(model, None, attention=PLAIN)
     torch.testing.assert_close(low(IDS, **inputs)[0], model(IDS, **inputs)[0], rtol=1e-4, atol=1e-4)
     assert len(mx.nn.summary(low).attention) == 3
@@ -74,7 +81,12 @@ class Rounded(transformers.DynamicCache):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}], ids=["greedy", "beams"])
 def test_generate(kind, options):
     model = build(kind)
-    options = options | {"max_new_tokens": 5, "min_new_tokens": 5, "attention_mask": PADDING, "do_sample": False}
+    options = options | {
+        "max_new_tokens": 5,
+        "min_new_tokens": 5,
+        "attention_mask": PADDING,
+        "do_sample": False,
+    }
     options |= {"output_logits": True, "return_dict_in_generate": True}
     found = model.generate(IDS, past_key_values=mx.nn.KVCache(mx.mxfp4, model.config), **options)
     wanted = model.generate(IDS, past_key_values=Rounded(config=model.config), **options)
@@ -85,11 +97,22 @@ def test_generate(kind, options):
 def test_speculation_crops_the_cache():
     model, options = build("llama"), {"max_new_tokens": 8, "do_sample": False}
     prompt = IDS[:1].repeat(1, 2)
-    found = model.generate(prompt, past_key_values=mx.nn.KVCache(mx.mxfp4), prompt_lookup_num_tokens=3, **options)
+    found = model.generate(
+        prompt, past_key_values=mx.nn.KVCache(mx.mxfp4), prompt_lookup_num_tokens=3, **options
+    )
     same(found, model.generate(prompt, past_key_values=Rounded(), **options))
 
 
-@pytest.mark.parametrize("format", [mx.mxfp8, mx.nvfp4, mx.hif4, mx.per_tensor(mx.e4m3), mx.Quantizer(mx.per_block(mx.int4, 32), symmetric=False)])
+@pytest.mark.parametrize(
+    "format",
+    [
+        mx.mxfp8,
+        mx.nvfp4,
+        mx.hif4,
+        mx.per_tensor(mx.e4m3),
+        mx.Quantizer(mx.per_block(mx.int4, 32), symmetric=False),
+    ],
+)
 def test_history_never_changes(format):
     cache, x = mx.nn.KVCache(format), torch.randn(2, 2, 600, 64) * torch.logspace(-2, 2, 600)[:, None]
     seen = [cache.update(part, -part, 0)[0] for part in x.split([200, 1, 70, 1, 1, 327], -2)]
