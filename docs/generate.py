@@ -58,6 +58,7 @@ def modes_page() -> str:
 def _signature(function: Any) -> str:
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     text = str(inspect.Signature([p for p in parameters if p.name != "self"]))
+    text = text.replace(repr(mx.attention_recipes.mxfp8), "mx.attention_recipes.mxfp8")
     return text.replace(repr(mx.recipes.mxfp8), "mx.recipes.mxfp8")
 
 
@@ -94,7 +95,7 @@ def _entry(name: str, value: Any) -> str:
     by_hand = not is_class or not (issubclass(value, BaseException) or value in _MADE_ELSEWHERE)
     parts = [
         f"### {name}",
-        f"`{name}{_signature(value)}`" if by_hand else "",
+        f"`{name}{_signature(value.__init__ if value is mx.nn.KVCache else value)}`" if by_hand else "",
         inspect.cleandoc(value.__doc__),
     ]
     members = _members(value) if is_class else ()

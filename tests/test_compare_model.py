@@ -107,7 +107,7 @@ def test_attention_and_the_cache(folder, tmp_path, capsys):
     model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.arange(1, 8).repeat(1, 5)
     losses = [
         mx.nn.convert(model, None, attention=mx.attention_recipes.sage3)(ids, labels=ids).loss.item(),
-        model(ids, labels=ids, past_key_values=mx.nn.KVCache(mx.mxfp4)).loss.item(),
+        model(ids, labels=ids, cache=mx.nn.KVCache(mx.mxfp4)).loss.item(),
     ]
     assert [attention["loss"], cache["loss"]] == pytest.approx(losses, rel=1e-4)
     assert min(attention["kl"], cache["kl"]) > 1e-4 and "KV cache mxfp4" in capsys.readouterr().out

@@ -81,7 +81,7 @@ def _smoothed(
     inputs: masks.Inputs, recipe: AttentionRecipe, is_softmax: bool
 ) -> tuple[torch.Tensor, torch.Tensor, Terms]:
     """A plain softmax does not see the mean key. With sinks or a soft cap, its scores are added back."""
-    q, k, terms = inputs.q, inputs.k, {}
+    q, k, terms = inputs.q, inputs.k, Terms()
     if recipe.smooth_keys:
         k, mean = _centred(k, inputs.live_keys, k.shape[-2])
         terms |= {} if is_softmax else {"shift": product(q, mean.mT)}

@@ -59,8 +59,8 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, cal
         p, shrink = s.sub_(top).exp_(), torch.exp(old - top)
         total = total * shrink + p.sum(-1, keepdim=True)
         p = _scaled(tile.dropped(p), recipe.p_scale)
-        new = product(*tile.quantize(p, "output lhs"), v_t)
-        sums = spare(torch.cat([new, product(p, v_t)], -1) if has_exact else new).addcmul_(sums, shrink)
+        new = product(tile.quantize(p, "output lhs")[0], v_t)
+        sums = torch.addcmul(torch.cat([new, product(p, v_t)], -1) if has_exact else new, sums, shrink)
     top, total, sums = [torch.cat(parts, -2) for parts in zip(*finished, (top, total, sums), strict=True)]
     is_live, total = total != 0, total.clamp_min(1)  # the maximum's own term is 1
     outputs = (sums * (_gain(call) / recipe.p_scale / total)).to(call.dtype)
@@ -141,4 +141,6 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, call
 
 
 rule = custom_vjp(attend, nondiff_argnums=(4,))
-rule.defvjp(lambda _, *arguments: _attend(*arguments, saving=True), backward, needs_grad=True)
+rule.defvjp(
+    lambda _, q, k, v, terms, call: _attend(q, k, v, terms, call, saving=True), backward, needs_grad=True
+)

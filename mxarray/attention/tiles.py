@@ -46,9 +46,10 @@ class Call(NamedTuple):
 
     def quantize(self, x: torch.Tensor, *operands: str, tile: int = -1) -> tuple[Any, ...]:
         """A copy of `x` for each operand, which is named as in "dq rhs"."""
-        return quantize_many(x, [self._request(*operand.split(), tile) for operand in operands])
+        return quantize_many(x, [self._request(operand, tile) for operand in operands])
 
-    def _request(self, product: str, side: str, tile: int) -> Request:
+    def _request(self, operand: str, tile: int) -> Request:
+        product, side = operand.split()
         dot, number, is_right = getattr(self.recipe, product), PRODUCTS.index(product), _SIDES.index(side)
         axis = -1 if product == "output" and self.recipe.value_axis == "head" else _AXES[product][is_right]
         if self.keys is None:

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import glob
+import inspect
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,13 +105,14 @@ def _logits(
     cache: mx.Format | None = None,
 ) -> Iterator[tuple[torch.Tensor, float]]:
     """Each window's logits on the CPU, and the time of its forward pass without the copies."""
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for window in windows:
         ids = window.to(device)
         devices.synchronize(device)
         start = time.perf_counter()
         past = None if cache is None else mx.nn.KVCache(cache, model.config)
         logits = model(
-            ids, **({"use_cache": False} if past is None else {"use_cache": True, "past_key_values": past})
+            ids, **({"use_cache": False} if past is None else {"use_cache": True, argument: past})
         ).logits[0, :-1]
         if past is not None and not past.nbytes:
             raise CommandError("--kv-cache needs a model that uses the cache that it is given. Leave it out.")

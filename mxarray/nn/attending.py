@@ -72,9 +72,10 @@ class _Registration:
 
     def __init__(self) -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers.masking_utils import eager_mask
 
         AttentionInterface.register(_IMPLEMENTATION, _implementation)
-        AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["eager"])
+        AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Registration, ()

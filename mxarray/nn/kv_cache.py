@@ -25,7 +25,7 @@ def _per_token(format: Format | Quantizer) -> Quantizer:
 
 
 class KVCache:
-    """Pass it to a transformers model, or to `generate`, as `past_key_values`.
+    """Pass it to a transformers model, or to `generate`, as `cache`, which was called `past_key_values`.
 
     Each token's key and value are quantized once, in blocks along the head dimension, and attention always
     sees the quantized values. A scale that `format` has for a whole tensor covers one token of one head here.

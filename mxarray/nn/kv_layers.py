@@ -10,7 +10,7 @@ from transformers import cache_utils
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.formats import Format, Quantizer
 from mxarray.nn.kv_cache import KVCache
-from mxarray.transforms.rules.joining import concatenate
+from mxarray.transforms.rules.join import concatenate
 from mxarray.transforms.rules.quantize import dequantize
 
 _PAGE = 256
@@ -41,7 +41,7 @@ class History:
             self.length = self.pages[0].shape[-2]
 
 
-class Layer(cache_utils.CacheLayerMixin):
+class Layer(cache_utils.CacheLayerMixin):  # type: ignore[no-untyped-call]
     """It keeps every token. A sliding window is left to the model's mask."""
 
     is_sliding, is_croppable, supports_early_init = False, True, False

@@ -88,8 +88,8 @@ def test_generate(kind, options):
         "do_sample": False,
     }
     options |= {"output_logits": True, "return_dict_in_generate": True}
-    found = model.generate(IDS, past_key_values=mx.nn.KVCache(mx.mxfp4, model.config), **options)
-    wanted = model.generate(IDS, past_key_values=Rounded(config=model.config), **options)
+    found = model.generate(IDS, cache=mx.nn.KVCache(mx.mxfp4, model.config), **options)
+    wanted = model.generate(IDS, cache=Rounded(config=model.config), **options)
     same([found.sequences, found.logits], [wanted.sequences, wanted.logits])
     assert not torch.equal(found.logits[0], model.generate(IDS, **options).logits[0])
 
@@ -97,10 +97,8 @@ def test_generate(kind, options):
 def test_speculation_crops_the_cache():
     model, options = build("llama"), {"max_new_tokens": 8, "do_sample": False}
     prompt = IDS[:1].repeat(1, 2)
-    found = model.generate(
-        prompt, past_key_values=mx.nn.KVCache(mx.mxfp4), prompt_lookup_num_tokens=3, **options
-    )
-    same(found, model.generate(prompt, past_key_values=Rounded(), **options))
+    found = model.generate(prompt, cache=mx.nn.KVCache(mx.mxfp4), prompt_lookup_num_tokens=3, **options)
+    same(found, model.generate(prompt, cache=Rounded(), **options))
 
 
 @pytest.mark.parametrize(
