@@ -67,6 +67,7 @@ from mxarray.training.adaptive import Adaptive
 from mxarray.training.clipping import clipped
 from mxarray.training.delayed import Delayed
 from mxarray.training.eden import Eden
+from mxarray.training.einsum import einsum
 from mxarray.training.fused import Fused
 from mxarray.training.learned import Learned
 from mxarray.training.plan import Plan
@@ -145,6 +146,7 @@ __all__ = [
     "e4m3",
     "e5m2",
     "e8m0",
+    "einsum",
     "from_numpy",
     "grad",
     "grouped_matmul",

@@ -13,6 +13,7 @@ from mxarray.core.tensor import QuantizedTensor, evolve, link_of, own_axes
 from mxarray.core.torch_internals import PyTree, tree_leaves, tree_map
 from mxarray.transforms.autograd import is_value, unlinked
 from mxarray.transforms.budget import with_own_budget
+from mxarray.transforms.rules.quantize_many import Prequantized
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,13 +24,14 @@ def _holds_value(tree: PyTree) -> bool:
 
 
 def _check_sources(operation: str, tree: PyTree) -> None:
-    for leaf in tree_leaves(tree, is_leaf=is_value):
-        if is_value(leaf):
+    for leaf in tree_leaves(tree, is_leaf=lambda node: isinstance(node, (QuantizedTensor, Prequantized))):
+        if isinstance(leaf, Prequantized):
             raise TypeError(
-                f"{operation}: cannot differentiate with respect to a QuantizedTensor. Pass its float source "
-                "and quantize inside the function."
+                f"{operation}: a prepared weight is frozen, so it cannot be differentiated. Pass its float "
+                "source, or one QuantizedTensor."
             )
-        if not (isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
+        is_float = isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        if not (is_float or is_value(leaf)):
             raise TypeError(
                 f"{operation}: can differentiate only with respect to floating-point tensors, got "
                 f"{describe(leaf)}. Convert it with torch.as_tensor(value, dtype=torch.float32), or pass it "
@@ -64,6 +66,16 @@ def _refilled(box: list[PyTree], tensors: list[torch.Tensor]) -> PyTree:
     return tree_map(lambda leaf: next(rest) if isinstance(leaf, torch.Tensor) else leaf, box.pop())
 
 
+def _carriers(tree: PyTree) -> PyTree:
+    """`tree` with each quantized tensor replaced by the plain one that its derivative flows through."""
+    return tree_map(lambda value: link_of(value) if is_value(value) else value, tree, is_leaf=is_value)
+
+
+def _on_values(tree: PyTree, carriers: PyTree) -> PyTree:
+    """The inverse of `_carriers`."""
+    return tree_map(lambda v, c: evolve(v, _link=c) if is_value(v) else c, tree, carriers, is_leaf=is_value)
+
+
 def _check_argnums(operation: str, chosen: tuple[int, ...], count: int) -> None:
     if not all([-count <= i < count for i in chosen]):
         raise ValueError(
@@ -96,12 +108,15 @@ def _value_and_grad(
         _check_argnums(operation, chosen, len(args))
         _check_sources(operation, [args[i] for i in chosen])
         box: list[PyTree] = []
-        both = torch.func.grad_and_value(
-            lambda *args, **kwargs: scalar(fn(*args, **kwargs), box),
-            chosen[0] if is_single else chosen,
-            has_aux,
-        )
-        gradients, value = both(*args, **kwargs)
+        quantized = [i % len(args) for i in chosen if _holds_value(args[i])]
+
+        def of_carriers(*given: PyTree, **kwargs: PyTree) -> PyTree:
+            values = [_on_values(args[i], arg) if i in quantized else arg for i, arg in enumerate(given)]
+            return scalar(fn(*values, **kwargs), box)
+
+        both = torch.func.grad_and_value(of_carriers, chosen[0] if is_single else chosen, has_aux)
+        carriers = [_carriers(arg) if i in quantized else arg for i, arg in enumerate(args)]
+        gradients, value = both(*carriers, **kwargs)
         return (value[0], _refilled(box, value[1])) if has_aux else value, gradients
 
     return evaluate
@@ -120,7 +135,10 @@ def value_and_grad(
 def grad(
     fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns the gradients of the scalar function `fn`, or `(gradients, aux)`."""
+    """A function that returns the gradients of the scalar function `fn`, or `(gradients, aux)`.
+
+    The gradient of a `QuantizedTensor` is a plain tensor of its shape and dtype.
+    """
     both = _value_and_grad("grad", fn, argnums, has_aux)
 
     def evaluate(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -130,36 +148,29 @@ def grad(
     return evaluate
 
 
-def _carrier(value: PyTree) -> PyTree:
-    return link_of(value) if isinstance(value, QuantizedTensor) else value
-
-
 def _on_carriers(
-    operation: str, fn: Callable[..., PyTree], has_aux: bool, box: list[PyTree]
+    operation: str, fn: Callable[..., PyTree], primals: PyTree, has_aux: bool, box: list[PyTree]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
-    """`fn` with plain tensors for its output, and with the output itself beside the aux."""
+    """`fn` with plain tensors for its arguments and output, and with the output itself beside the aux."""
 
-    def split(*args: PyTree) -> tuple[PyTree, PyTree]:
+    def split(*carriers: PyTree) -> tuple[PyTree, PyTree]:
+        args = _on_values(primals, carriers)
         out, aux = _with_aux(operation, fn(*args)) if has_aux else (fn(*args), ())
-        return tree_map(_carrier, out, is_leaf=is_value), _tensors_of((stop_gradient(out), aux), box)
+        return _carriers(out), _tensors_of((stop_gradient(out), aux), box)
 
     return split
-
-
-def _on_values(out: PyTree, carriers: PyTree) -> PyTree:
-    return tree_map(lambda v, c: evolve(v, _link=c) if is_value(v) else c, out, carriers, is_leaf=is_value)
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(out, pullback)` or `(out, pullback, aux)`. `pullback(cotangent)` returns one cotangent a primal.
 
-    The cotangent of a quantized output is a plain tensor of its shape.
+    The cotangent of a quantized primal or output is a plain tensor of its shape.
     """
     _check_function("vjp", fn, has_aux)
     _check_sources("vjp", primals)
     box: list[PyTree] = []
-    split = _on_carriers("vjp", fn, has_aux, box)
-    carriers, pullback, tensors = torch.func.vjp(split, *primals, has_aux=True)  # type: ignore[misc]
+    split = _on_carriers("vjp", fn, primals, has_aux, box)
+    carriers, pullback, tensors = torch.func.vjp(split, *_carriers(primals), has_aux=True)  # type: ignore[misc]
     out, aux = _refilled(box, tensors)
     out = _on_values(out, carriers)
     return (out, pullback, aux) if has_aux else (out, pullback)
@@ -182,8 +193,8 @@ def jvp(
 ) -> tuple[Any, ...]:
     """`(out, tangent)` or `(out, tangent, aux)`: `fn(*primals)`, and its derivative along `tangents`.
 
-    `primals` and `tangents` are tuples of one structure. The tangent of a quantized output is a plain tensor
-    of its shape.
+    `primals` and `tangents` are tuples of one structure. The tangent of a quantized primal or output is a
+    plain tensor of its shape.
     """
     _check_function("jvp", fn, has_aux)
     if not (isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))):
@@ -192,15 +203,16 @@ def jvp(
             "For one argument, write (x,)."
         )
     _check_sources("jvp", primals)
+    point = _carriers(tuple(primals))
     try:
-        tangents = tree_map(_tangent_of, tuple(primals), tuple(tangents))
+        tangents = tree_map(_tangent_of, point, tuple(tangents))
     except ValueError as error:
         raise TypeError(f"jvp: tangents must have the structure of primals. {error}") from None
     # A tangent takes the strides of its primal.
-    primals = tree_map(lambda x: x.contiguous() if 0 in x.stride() else x, tuple(primals))
+    point = tree_map(lambda x: x.contiguous() if 0 in x.stride() else x, point)
     box: list[PyTree] = []
-    split = _on_carriers("jvp", fn, has_aux, box)
-    carriers, tangent, tensors = torch.func.jvp(split, primals, tangents, has_aux=True)  # type: ignore[misc]
+    split = _on_carriers("jvp", fn, tuple(primals), has_aux, box)
+    carriers, tangent, tensors = torch.func.jvp(split, point, tangents, has_aux=True)  # type: ignore[misc]
     out, aux = _refilled(box, tensors)
     out = _on_values(out, carriers)
     return (out, tangent, aux) if has_aux else (out, tangent)

@@ -3,11 +3,14 @@
 import math
 import string
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from mxarray.core.tensor import QuantizedTensor
+
 Labels = tuple[str, ...]
+T = TypeVar("T", torch.Tensor, QuantizedTensor)
 
 
 class Contraction(NamedTuple):
@@ -28,19 +31,26 @@ class Contraction(NamedTuple):
     def size(self, labels: Labels) -> int:
         return math.prod([self.lengths[label] for label in labels])
 
-    def _arranged(self, x: torch.Tensor, own: Labels, first: Labels, second: Labels) -> torch.Tensor:
-        order = (*self.batch, *first, *second)
-        alone = [axis for axis, label in enumerate(own) if label not in order]
-        if any([x.shape[axis] != 1 for axis in alone]):
+    def _alone(self, own: Labels) -> list[int]:
+        shared = (*self.batch, *self.rows, *self.summed, *self.columns)
+        return [axis for axis, label in enumerate(own) if label not in shared]
+
+    def sums_alone(self, own: Labels) -> bool:
+        """Whether an operand is summed along an axis of its own before the product. It must then be plain."""
+        return any([self.lengths[own[axis]] != 1 for axis in self._alone(own)])
+
+    def _arranged(self, x: T, own: Labels, first: Labels, second: Labels) -> T:
+        alone: list[int] = self._alone(own)
+        if isinstance(x, torch.Tensor) and self.sums_alone(own):
             x = x.sum(alone, keepdim=True)
-        x = x.permute(*alone, *[own.index(label) for label in order])
+        x = x.permute([*alone, *[own.index(label) for label in (*self.batch, *first, *second)]])
         return x.reshape(*[self.size(self.batch)] * bool(self.batch), self.size(first), self.size(second))
 
-    def left(self, a: torch.Tensor) -> torch.Tensor:
+    def left(self, a: T) -> T:
         """`[B, M, K]`, or `[M, K]` without batch labels."""
         return self._arranged(a, self.lhs, self.rows, self.summed)
 
-    def right(self, b: torch.Tensor) -> torch.Tensor:
+    def right(self, b: T) -> T:
         """`[B, K, N]`, or `[K, N]` without batch labels."""
         return self._arranged(b, self.rhs, self.summed, self.columns)
 

@@ -71,6 +71,11 @@ def wrap_ends(ends: torch.Tensor) -> Groups:
     return groups
 
 
+def equal_groups(count: int, rows: int, device: torch.device) -> Groups:
+    """`count` groups of `rows` rows each."""
+    return wrap_ends(torch.arange(1, count + 1, device=device) * rows)
+
+
 def check_ends(operation: str, ends: list[int], rows: int | None = None) -> None:
     """Refuse negative counts, and counts that sum to more than `rows`."""
     for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):

@@ -13,7 +13,7 @@ import torch
 
 from mxarray.core import contraction, torch_internals
 from mxarray.core.dynamo_internals import constant_under_compile, uncompiled
-from mxarray.core.groups import Groups, wrap_ends
+from mxarray.core.groups import Groups, equal_groups, wrap_ends
 from mxarray.core.torch_internals import (
     multi_head_attention_body,
     tree_leaves,
@@ -271,7 +271,7 @@ def _einsum(spec: object, *operands: Any) -> torch.Tensor | None:
     is_matrix = (len(plan.summed), len(plan.columns)) == (1, 1) and plan.rhs[:-2] == plan.batch
     view = View(view.expert, view.swapped != (plan.rhs[-1] in plan.summed)) if view and is_matrix else None
     x = plan.left(x)
-    groups = wrap_ends(torch.arange(1, len(x) + 1, device=x.device) * x.shape[1]) if plan.batch else None
+    groups = equal_groups(len(x), x.shape[1], x.device) if plan.batch else None
     return plan.result(_project(x.flatten(0, -2), w, view, plan.right, groups))
 
 

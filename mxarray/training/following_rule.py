@@ -20,9 +20,11 @@ from mxarray.transforms.rules.quantize import dequantize
 from mxarray.transforms.rules.quantize_many import Prequantized, Skipped, quantize_many
 
 
-def _mask(x: torch.Tensor, q: Operand, request: Request) -> torch.Tensor | None:
+def _mask(x: Operand, q: Operand, request: Request) -> torch.Tensor | None:
+    if x is q and isinstance(q, QuantizedTensor):  # it came quantized, so nothing was clipped here
+        return None
     if isinstance(q, QuantizedTensor):
-        return clipped(x, q)
+        return clipped(dequantize(x) if isinstance(x, QuantizedTensor) else x, q)
     if request.quantizer is not None:
         warnings.warn(
             "project: clip_mask needs the range of each scale, but a quantizer of the forward product "
@@ -69,7 +71,7 @@ def _pulled_back(
     return request.rotation.inverse(g, request.axis, groups, request.rotation_key)
 
 
-def forward(x: torch.Tensor, w: torch.Tensor | Prequantized, groups: Groups | None, plan: Plan) -> Any:
+def forward(x: Operand, w: Operand | Prequantized, groups: Groups | None, plan: Plan) -> Any:
     w_k, w_n, w_mask = copies(w, plan.forward.rhs, plan.dgrad.rhs, None, plan.recipe, plan.wgrad.wanted)
     x_k, x_t, x_mask = copies(x, plan.forward.lhs, plan.wgrad.lhs, groups, plan.recipe, plan.dgrad.wanted)
     return plan.forward(x_k, w_k, groups), (x_t, w_n, x_mask, w_mask)

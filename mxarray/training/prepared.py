@@ -8,7 +8,7 @@ import torch
 
 from mxarray import recipes
 from mxarray.core.errors import check_float_tensor, describe
-from mxarray.core.groups import wrap_ends
+from mxarray.core.groups import equal_groups
 from mxarray.core.keys import check_key
 from mxarray.core.record import from_key
 from mxarray.core.tensor import Operand, QuantizedTensor
@@ -141,7 +141,7 @@ def quantized_weight(
     plan = Plan(Signature(recipe, w.dtype, w.dtype, w.stride(-2) < w.stride(-1), for_dgrad, False), keys)
     check_variables("prepare", recipe, variables, [f"{name}_rhs" for name in products])
     if adaptives(recipe):  # as if each expert had a token
-        groups = wrap_ends(torch.arange(1, len(w) + 1, device=w.device)) if w.ndim == 3 else None
+        groups = equal_groups(len(w), 1, w.device) if w.ndim == 3 else None
         plan = adaptive_rule.bound(plan, groups, stop_gradient(variables))
     forward, dgrad, _ = copies(w, plan.forward.rhs, plan.dgrad.rhs, None, recipe, False)
     return laid_out(forward, dgrad, recipe, rotation_keys(recipe, keys, *products))

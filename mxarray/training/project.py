@@ -5,16 +5,17 @@ import functools
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from mxarray import recipes
+from mxarray.core import contraction
 from mxarray.core.errors import check_float_tensor, describe
-from mxarray.core.groups import Groups
+from mxarray.core.groups import Groups, equal_groups
 from mxarray.core.keys import required_key
-from mxarray.core.tensor import QuantizedTensor
-from mxarray.core.validation import check_same_device
+from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.core.validation import check_operand, check_same_device
 from mxarray.primitives.groups import groups_for
 from mxarray.training import adaptive_rule, captures, following_rule, observing
 from mxarray.training.plan import Plan, Signature, split_keys
@@ -22,10 +23,16 @@ from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
 from mxarray.training.variables import PLACES, Variables, adaptives, check_variables, first_variables
 from mxarray.transforms.autograd import is_wanted
+from mxarray.transforms.rules.products import matmul
+from mxarray.transforms.rules.quantize import dequantize
 from mxarray.transforms.rules.quantize_many import Skipped
 from mxarray.transforms.tracing import traceable
 
-Rule = Callable[[torch.Tensor, Any, Groups | None, Plan], torch.Tensor]
+Rule = Callable[[Any, Any, Groups | None, Plan], torch.Tensor]
+Weight: TypeAlias = Operand | PreparedWeight
+
+# A weight that comes quantized is multiplied as it is.
+_FOR_QUANTIZED = recipes.mxfp8.replace(forward=recipes.mxfp8.forward.replace(rhs=None))
 
 
 @functools.cache
@@ -35,23 +42,22 @@ def _built_in_rule() -> Rule:
     return rule
 
 
-def _plan(
-    x: torch.Tensor, w: torch.Tensor | PreparedWeight, recipe: Recipe, key: torch.Tensor | None
-) -> Plan:
+def _plan(operation: str, x: Operand, w: Weight, recipe: Recipe, key: torch.Tensor | None) -> Plan:
     if isinstance(w, PreparedWeight):  # the input needs the same rotation as the weight
         wanted, keys = (
             (False, is_wanted(x) and not isinstance(w.dgrad, Skipped), False),
             split_keys(key) | w.rotation_keys,
         )
     else:
-        wanted, keys = (w.stride(-2) < w.stride(-1), is_wanted(x), is_wanted(w)), split_keys(key)
+        is_transposed = w.transposed if isinstance(w, QuantizedTensor) else w.stride(-2) < w.stride(-1)
+        wanted, keys = (is_transposed, is_wanted(x), is_wanted(w)), split_keys(key)
     for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
         if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
-            required_key("project", key, f"the recipe's {name}", x.device)
+            required_key(operation, key, f"the recipe's {name}", x.device)
     return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.next_observer())
 
 
-def _rule_for(w: torch.Tensor | PreparedWeight, recipe: Recipe) -> Rule:
+def _rule_for(w: Weight, recipe: Recipe) -> Rule:
     if isinstance(w, PreparedWeight) and isinstance(w.dgrad, Skipped):
         return following_rule.project  # no rule, so the gradient passes straight through the operands
     return following_rule.rule if recipe.follows_forward else _built_in_rule()
@@ -62,9 +68,10 @@ def _weight_settings(recipe: Recipe) -> tuple[object, ...]:
     return forward.rhs, dgrad.rhs, forward.rotation, dgrad.rotation, recipe.requantize, recipe.follows_forward
 
 
-def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: torch.Tensor | None) -> Recipe:
+def _recipe_for(w: Weight, recipe: Recipe | None, key: torch.Tensor | None) -> Recipe:
     if recipe is None:
-        recipe = w.recipe if isinstance(w, PreparedWeight) else recipes.mxfp8
+        default = _FOR_QUANTIZED if isinstance(w, QuantizedTensor) else recipes.mxfp8
+        recipe = w.recipe if isinstance(w, PreparedWeight) else default
     check_recipe("project", recipe, key)
     if isinstance(w, PreparedWeight) and recipe is not w.recipe:
         made, asked = (_weight_settings(r) for r in (w.recipe, recipe))
@@ -79,7 +86,7 @@ def _recipe_for(w: torch.Tensor | PreparedWeight, recipe: Recipe | None, key: to
 @traceable
 def project(
     x: torch.Tensor,
-    w: torch.Tensor | PreparedWeight,
+    w: Weight,
     groups: Groups | None = None,
     recipe: Recipe | None = None,
     key: torch.Tensor | None = None,
@@ -89,22 +96,21 @@ def project(
 ) -> torch.Tensor:
     """`x @ w` in the dtype of `x`, with all three products of a training step quantized by `recipe`.
 
-    With `groups`, `x` is `[T, K]` and `w` is `[G, K, N]`. Without, `x` is `[..., K]` and `w` is `[K, N]`.
-    `w` may be a transposed view, or come from `mx.prepare`. `recipe` defaults to that of a prepared
-    weight, and otherwise to `mx.recipes.mxfp8`. Only the quantized operands that the wanted gradients
-    need are saved for the backward pass.
+    With `groups`, `x` is `[T, K]` and `w` is `[G, K, N]`. Without, `x` is `[..., K]` and `w` is `[K, N]`, or
+    `x` is `[..., M, K]` and `w` is a batch `[..., K, N]` of no higher rank. Only the quantized operands that
+    the wanted gradients need are saved for the backward pass.
+
+    `w` may be a transposed view, come from `mx.prepare`, or be a `QuantizedTensor`. That gets a gradient, and
+    its codes serve each product for which the recipe asks for its format and blocks. `recipe` defaults to
+    that of a prepared weight, and otherwise to `mx.recipes.mxfp8`, whose forward product then takes a
+    quantized weight in any format as it is.
 
     `rule(x, w, groups, plan)` replaces the built-in gradient rule. It gets `x` as a matrix, and an `mx.Plan`.
     `variables`, from `mx.init`, are those of the recipe's adaptive quantizers.
     """
     check_float_tensor("project", "x", x)
-    if isinstance(w, QuantizedTensor):
-        raise TypeError(
-            "project: the weight needs a copy blocked along each axis, got one QuantizedTensor. Pass the "
-            "float weight or mx.prepare(w, recipe), or use mx.matmul or mx.grouped_matmul."
-        )
     if not isinstance(w, PreparedWeight):
-        check_float_tensor("project", "w", w)
+        check_operand("project", "w", w)
     recipe = _recipe_for(w, recipe, key)
     if not (rule is None or callable(rule)):
         raise TypeError(f"project: rule must be a function (x, w, groups, plan), got {describe(rule)}.")
@@ -114,21 +120,48 @@ def project(
             "Turn them "
             "off with recipe.replace, and take those steps in your rule."
         )
+    if groups is None and 2 < len(w.shape) <= x.ndim:
+        rows, w, groups, batches = _as_groups("project", x, w)
+        y = project_rows("project", rows, w, groups, recipe, key, rule, variables)
+        return batches.result(y)
     rows, groups = _checked_rows("project", x, w, groups)
-    plan, rule = _plan(x, w, recipe, key), rule or _rule_for(w, recipe)
+    y = project_rows("project", rows, w, groups, recipe, key, rule, variables)
+    return y if groups is not None else y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def _decoded(x: Any) -> Any:
+    return dequantize(x) if isinstance(x, QuantizedTensor) else x
+
+
+def project_rows(
+    operation: str,
+    x: Operand,
+    w: Weight,
+    groups: Groups | None,
+    recipe: Recipe,
+    key: torch.Tensor | None,
+    rule: Rule | None = None,
+    variables: Variables | None = None,
+) -> torch.Tensor:
+    """`project` for a matrix `x` and checked arguments."""
+    if groups is not None and len(groups) == 0:  # an empty batch, which has nothing to quantize
+        empty = w.forward if isinstance(w, PreparedWeight) else _decoded(w)
+        return matmul(_decoded(x).unsqueeze(1), empty).squeeze(1)
+    # An adaptive quantizer is differentiated by its plain input.
+    x = _decoded(x) if "forward_lhs" in adaptives(recipe) else x
+    w = _decoded(w) if "forward_rhs" in adaptives(recipe) else w
+    plan, rule = _plan(operation, x, w, recipe, key), rule or _rule_for(w, recipe)
     is_differentiated = plan.dgrad.wanted or plan.wgrad.wanted
     with captures.watching(recipe, x, w, variables) if is_differentiated else contextlib.nullcontext():
         if variables is None and not adaptives(recipe):
-            y = rule(rows, w, groups, plan)
-        else:
-            y = _adaptively(rule, rows, w, groups, plan, variables)
-    return y if groups is not None else y.reshape(*x.shape[:-1], y.shape[-1])
+            return rule(x, w, groups, plan)
+        return _adaptively(rule, x, w, groups, plan, variables)
 
 
 def _adaptively(
     rule: Rule,
-    x: torch.Tensor,
-    w: torch.Tensor | PreparedWeight,
+    x: Any,
+    w: Weight,
     groups: Groups | None,
     plan: Plan,
     variables: Variables | None,
@@ -146,7 +179,7 @@ def _adaptively(
 
 
 def _checked_rows(
-    operation: str, x: torch.Tensor, w: torch.Tensor | PreparedWeight, groups: Groups | None
+    operation: str, x: torch.Tensor, w: Weight, groups: Groups | None
 ) -> tuple[torch.Tensor, Groups | None]:
     """`x` as a matrix, and the groups on its device."""
     check_same_device(operation, x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
@@ -156,6 +189,8 @@ def _checked_rows(
         if groups is not None:
             form = "with groups, needs x [T, K] and w [G, K, N]"
         fix = " For weights stored [N, K], pass w.mT." if ranks_fit else ""
+        if groups is None and len(w.shape) > 2:
+            fix = " For experts, pass groups. For a batch of weights, give x as many dimensions as w."
         raise ValueError(f"{operation}: {form}, got shapes {tuple(x.shape)} and {tuple(w.shape)}.{fix}")
     if groups is None:
         return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), None
@@ -167,14 +202,41 @@ def _checked_rows(
     return x, groups
 
 
+def _as_groups(
+    operation: str, x: torch.Tensor, w: Any
+) -> tuple[torch.Tensor, Any, Groups, contraction.Contraction]:
+    """A batch of products as one grouped product. Examples that share a weight form one group."""
+    check_same_device(operation, x=x, w=w.forward if isinstance(w, PreparedWeight) else w)
+    own = (*[1] * (x.ndim - len(w.shape)), *w.shape[:-2])
+    pairs = list(zip(x.shape[:-2], own, strict=True))
+    if x.shape[-1] != w.shape[-2] or any([m != n and m != 1 and n != 1 for m, n in pairs]):
+        raise ValueError(
+            f"{operation}: needs x [..., M, K] and w [..., K, N] whose batch dimensions are equal or 1, got "
+            f"shapes {tuple(x.shape)} and {tuple(w.shape)}. For weights stored [N, K], pass w.mT."
+        )
+    x, count = x.expand(*[n if m == 1 else m for m, n in pairs], -1, -1), math.prod(own)
+    labels = contraction.terms(operation, contraction.matmul_spec(2, 2), (x.ndim, len(w.shape)))
+    batches = contraction.contraction(operation, labels, x.shape, w.shape)
+    w = w if len(w.shape) == 3 else w.reshape(count, *w.shape[-2:])
+    return (
+        batches.left(x).flatten(0, -2),
+        w,
+        equal_groups(count, batches.size(batches.rows), x.device),
+        batches,
+    )
+
+
 @traceable
-def init(recipe: Recipe, x: torch.Tensor, w: torch.Tensor, groups: Groups | None = None) -> Variables:
+def init(recipe: Recipe, x: torch.Tensor, w: Operand, groups: Groups | None = None) -> Variables:
     """The first parameters and state of the recipe's adaptive quantizers, for a call of `mx.project`.
 
     Later calls may have other tokens and another routing. A recipe without such quantizers gets empty dicts.
     """
     check_recipe("init", recipe, None)
     check_float_tensor("init", "x", x)
-    check_float_tensor("init", "w", w)
-    rows, groups = _checked_rows("init", x, w, groups)
-    return first_variables(recipe, rows, w, groups)
+    check_operand("init", "w", w)
+    if groups is None and 2 < w.ndim <= x.ndim:
+        rows, w, groups, _ = _as_groups("init", x, w)
+    else:
+        rows, groups = _checked_rows("init", x, w, groups)
+    return first_variables(recipe, rows, _decoded(w), groups)

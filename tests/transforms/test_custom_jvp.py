@@ -84,7 +84,7 @@ def test_malformed_calls_are_refused():
         ((x,), (x, x), "structure of primals"),
         ((x,), (x[:2],), "shape and dtype of its primal"),
         ((x,), (x.double(),), "shape and dtype of its primal"),
-        ((mx.quantize(x, mx.mxfp8),), (x,), "with respect to a QuantizedTensor"),
+        ((mx.quantize(x, mx.mxfp8),), (x[:2],), "shape and dtype of its primal"),
     ]:
         with pytest.raises(TypeError, match=f"jvp: .*{message}"):
             mx.jvp(torch.sin, primals, tangents)

@@ -33,10 +33,30 @@ def test_grad_takes_argnums_keywords_and_aux():
 def test_a_quantized_argument_is_a_constant():
     q, w = encode(normal(2, 32)), normal(32, 3)
     close(mx.grad(lambda q, w: (q @ w).sum(), 1)(q, w), mx.dequantize(q).mT @ torch.ones(2, 3))
-    with pytest.raises(TypeError, match=r"grad: .* float source"):
-        mx.grad(lambda tree: mx.dequantize(tree[0]).sum())([q])
-    with pytest.raises(TypeError, match=r"vjp: .* float source"):
-        mx.vjp(mx.dequantize, q)
+
+
+def test_a_quantized_variable_has_a_plain_gradient(stage):
+    def loss(tree, w):
+        return (mx.matmul(tree["q"], w) * tree["gain"]).square().sum()
+
+    q, w, gain = encode(normal(2, 32)), normal(32, 3), normal(3)
+    tree, plain = ({"q": x, "unused": x, "gain": gain} for x in (q, mx.dequantize(q)))
+    torch.testing.assert_close(stage(mx.grad(loss))(tree, w), mx.grad(loss)(plain, w))
+    torch.testing.assert_close(
+        stage(lambda tree: mx.vjp(loss, tree, w)[1](torch.tensor(1.0)))(tree), mx.grad(loss, (0, 1))(plain, w)
+    )
+    torch.testing.assert_close(mx.jvp(loss, (tree, w), (plain, w)), mx.jvp(loss, (plain, w), (plain, w)))
+
+
+def test_quantized_variables_under_vmap_and_a_second_derivative():
+    def loss(q):
+        return mx.dequantize(q).pow(3).sum()
+
+    q = encode(normal(2, 3, 32))
+    close(mx.vmap(mx.grad(loss))(q), 3 * mx.dequantize(q).square())
+    close(mx.grad(lambda q: mx.grad(loss)(q).sum())(q), 6 * mx.dequantize(q))
+    with pytest.raises(TypeError, match="grad: a prepared weight is frozen"):
+        mx.grad(lambda w: mx.project(normal(2, 32), w).sum())(mx.prepare(normal(32, 3)))
 
 
 def test_vjp_of_quantized_outputs(stage):

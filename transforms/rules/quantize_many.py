@@ -1,7 +1,7 @@
 """Several quantizations of one tensor, by built-in quantizers and by users' functions."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Quantizer, Request
 from mxarray.primitives.groups import groups_of_rows
+from mxarray.primitives.matmul import blocked_axes
 from mxarray.transforms.autograd import is_wanted, straight_through
 from mxarray.transforms.replay import is_replaying
-from mxarray.transforms.rules.quantize import as_request, for_backend, run_requests, shortcut
+from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, run_requests, shortcut
 from mxarray.transforms.tracing import traceable
 
 
@@ -45,7 +46,7 @@ def call_quantizer(
 
 @traceable
 def quantize_many(
-    x: torch.Tensor | Prequantized,
+    x: Operand | Prequantized,
     requests: Iterable[Request | Skipped | tuple[Any, ...]],
     *,
     groups: Groups | None = None,
@@ -55,11 +56,15 @@ def quantize_many(
     Each request is an operand of an `mx.Plan`, or `(quantizer, axis, key=None, rotation=None,
     rotation_key=None)` as a tuple of two to five. The quantizer is a `Format`, a `Quantizer`, a function that
     is called like one, or None for no quantization. A `Hadamard` rotation along the axis comes first. For a
-    plan's requests, a `PreparedWeight` answers with the copies that it holds.
+    plan's requests, a `PreparedWeight` answers with the copies that it holds. A `QuantizedTensor` answers
+    with itself where it has the format and blocks that are asked for, and otherwise is decoded first.
     """
     requests = list(requests)
-    if isinstance(x, Prequantized) and all(isinstance(request, (Request, Skipped)) for request in requests):
-        return tuple([x.copy_for(r) if isinstance(r, Request) else r for r in requests])
+    if not isinstance(x, torch.Tensor) and all(isinstance(r, (Request, Skipped)) for r in requests):
+        if isinstance(x, Prequantized):
+            return tuple([x.copy_for(r) if isinstance(r, Request) else r for r in requests])
+        if isinstance(x, QuantizedTensor):
+            return _from_quantized(x, requests, groups)
     check_float_tensor("quantize", "x", x)
     assert isinstance(x, torch.Tensor)
     wanted = [as_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
@@ -77,6 +82,26 @@ def quantize_many(
             request.observer(x, request, result, groups)
     rest = iter(results)
     return tuple([request if isinstance(request, Skipped) else next(rest) for request in requests])
+
+
+def answers(q: QuantizedTensor, request: Request) -> bool:
+    """Whether `q` is already what `request` asks for, so that its codes are used as they are."""
+    if request.rotation is not None or request.axis not in blocked_axes(q):
+        return False
+    if not isinstance(request.quantizer, Quantizer):
+        return request.quantizer is None
+    return request.quantizer.format == q.format and (
+        request.axis == q.axis or q.format.across == q.format.along
+    )
+
+
+def _from_quantized(q: QuantizedTensor, requests: list[Any], groups: Groups | None) -> tuple[Any, ...]:
+    # Blocks along the rows must restart at each group.
+    kept = [isinstance(r, Request) and answers(q, r) and (groups is None or r.axis == -1) for r in requests]
+    rest: Sequence[Any] = [Skipped() if keep else r for r, keep in zip(requests, kept, strict=True)]
+    if any([isinstance(request, Request) for request in rest]):
+        rest = quantize_many(dequantize(q), rest, groups=groups)
+    return tuple([q if keep else result for result, keep in zip(rest, kept, strict=True)])
 
 
 def _quantize_each(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[Operand]:
