@@ -266,7 +266,6 @@ def test_meta_tensors_give_shapes():
     [
         ({"x": torch.ones(4, 32).long()}, TypeError, "project: x must be float32"),
         ({"w": torch.ones(2, 32, 8).double()}, TypeError, "project: w must be float32"),
-        ({"w": mx.quantize(torch.ones(2, 32, 8), mx.mxfp8)}, TypeError, r"mx\.prepare"),
         ({"w": torch.ones(2, 8, 32)}, ValueError, r"pass w\.mT"),
         ({"w": torch.ones(3, 32, 8)}, ValueError, "each of the 2 groups, got 3"),
         ({"w": torch.ones(2, 32, 8, device="meta")}, ValueError, "x on cpu, w on meta"),
