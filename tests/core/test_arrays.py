@@ -176,6 +176,13 @@ def test_a_cache_that_grows_has_the_bytes_of_one_quantization(quantizer):
     assert_same_bytes(cache, mx.quantize(x, quantizer))
 
 
+@pytest.mark.parametrize("format", [mx.mxfp4, mx.nvfp4], ids=str)
+def test_an_empty_value_takes_any_empty_shape(format):
+    q = mx.quantize(varied(2, 0, 128), format)
+    for shape in ((2, 0, 4, 32), (0, 128), (0,), (3, 5, 0)):
+        assert q.reshape(shape).dequantize().shape == shape
+
+
 def test_a_slice_leaves_zeros_in_unused_bits():
     q = mx.quantize(-torch.ones(2, 8), mx.per_axis(mx.int4))[:, :3]
     assert_same_bytes(q, mx.quantize(-torch.ones(2, 3), mx.per_axis(mx.int4)))

@@ -87,10 +87,8 @@ def _join_stored(operation: str, values: list[QuantizedTensor], axis: int) -> Qu
     for name, (_, spans) in each[0].items():
         pieces, span, noun = [own[name].values for own in each], spans.get(axis, 1), NOUNS[name]
         if span is None:
-            need = (
-                f"one {noun} of {values[0].format} covers the whole joined axis, so all arrays need the same"
-            )
-            fix = f"Use a format whose {noun}s end where the arrays do, or quantize all with a given {noun}."
+            need = f"one {noun} of {values[0].format} covers the joined axis, so all arrays need equal ones"
+            fix = f"Quantize all with one given {noun}, or use a format whose {noun}s cover less."
             parts[name] = shared(operation, pieces, need, fix)
         elif any([length % span for length in lengths[:-1]]):
             raise ValueError(

@@ -21,9 +21,7 @@ from mxarray.transforms.tracing import traceable
 
 Shape = tuple[int, ...]
 
-_PER_TOKEN = (
-    "A format without scales of whole matrices, such as mx.nvfp4.replace(outer='axis'), has no such limit"
-)
+_PER_TOKEN = "Scales along one axis, as in mx.nvfp4.replace(outer='axis'), have no such limit"
 
 
 class InexactError(ValueError):
@@ -62,7 +60,9 @@ def _successor(old: Sequence[int], new: Shape, axis: int) -> int | None:
     kept = [i - len(new) for i in found if new[i] == old[axis] and math.prod(new[:i]) == before]
     if kept:
         return axis if axis in kept else kept[-1]
-    return found[0] - len(new) if found and 0 not in old else None
+    if found:
+        return found[0] - len(new)
+    return max(axis, -len(new)) if 0 in old else None
 
 
 def _repeated(values: torch.Tensor, axis: int, times: int) -> torch.Tensor:
@@ -79,18 +79,20 @@ def _covered(shape: Sequence[int], axes: Sequence[int]) -> int:
 def _regridded(grid: Grid, old: Sequence[int], new: Geometry, is_block: bool) -> torch.Tensor | None:
     """The entries of `grid` in the order that `new` needs, if each new entry lies under one old one."""
     values, spans = grid
+    if 0 in old:  # no value reads them
+        return values.new_ones(new.scale_shape)
     if not any(spans.values()):  # each covers a whole vector or matrix, so its pieces can have a copy each
         size, piece = _covered(old, list(spans)), _covered(new.shape, list(new.spans))
         if size == piece:
             return values
-        return _repeated(values, min(spans), size // piece) if size and piece and size % piece == 0 else None
+        return _repeated(values, min(spans), size // piece) if size % piece == 0 else None
     if len(spans) != len(new.spans) or (len(spans) == 2 and (spans, old[-1]) != (new.spans, new.shape[-1])):
         return None
     axis, span = min(spans), spans[min(spans)]
     length, piece = old[axis], new.shape[min(new.spans)]
     if length == piece or (span and length % span == 0 and piece % span == 0):
         return values
-    if not (length and piece) or length % piece or (span and (is_block or span % piece)):
+    if length % piece or (span and (is_block or span % piece)):
         return None
     return _repeated(values, axis, (span or length) // piece).narrow(axis, 0, length // piece)
 
@@ -152,7 +154,8 @@ def reshaped(operation: str, q: QuantizedTensor, shape: Shape, stacks: bool = Fa
     old, own = tuple(q.shape), own_axes(q)
     if shape == old:
         return unlinked(q)
-    if shape[-own:] == old[-own:] and not q._device_tiles and (stacks or len(old) > 1):
+    is_batch = shape[-own:] == old[-own:] and math.prod(shape[:-own]) == math.prod(old[:-own])
+    if is_batch and not q._device_tiles and (stacks or len(old) > 1):
         result = reshape_rows(unlinked(q), shape[:-own], len(old) - own)
         return evolve(result, groups=_reshaped_groups(q, shape))
     keeps_matrix, flat = shape[-2:] == old[-2:], layouts.plain(unlinked(q))
