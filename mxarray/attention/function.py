@@ -126,8 +126,8 @@ def attention(
 
     The second argument is called `k`, because `key` is the random key, for stochastic rounding and dropout.
     A mask and `is_causal` can go together. A query that sees no key gives zeros, and a key that no query sees
-    has no effect. `softcap` bounds the scores with a tanh. `sinks` has one more score for each head, which
-    takes part in the softmax and has no value.
+    has no effect. `softcap` bounds the scores with a tanh. `sinks` has one more score for each head, or as
+    `[..., L, 1]` for each query, which takes part in the softmax and has no value.
     """
     for name, x in (("query", query), ("k", k), ("value", value)):
         check_float_tensor(_NAME, name, x)
@@ -159,7 +159,8 @@ def attention(
     if sinks is not None:
         check_float_tensor(_NAME, "sinks", sinks)
         check_same_device(_NAME, query=query, sinks=sinks)
-        terms["sinks"] = _grouped(_fitted("sinks", sinks, batch).float()[..., None, None], group)
+        sinks = sinks if sinks.ndim == len(shape) else sinks[..., None, None]
+        terms["sinks"] = _grouped(_fitted("sinks", sinks, (*shape[:-1], 1)).float(), group)
     if 0 in (*shape, k.shape[-2]):
         return query.new_zeros(shape) + torch.stack([x[..., :0].sum() for x in (query, k, value)]).sum()
     q = _grouped(query.expand(*batch, *query.shape[-2:]), group)
