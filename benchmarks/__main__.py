@@ -13,6 +13,7 @@ from benchmarks import (
     mla,
     monitor,
     nvfp4,
+    optimizer,
     overhead,
     project,
     quantize,
@@ -42,6 +43,8 @@ if __name__ == "__main__":
         attention.cache,
         mla.speed,
         mla.donation,
+        optimizer.error,
+        optimizer.speed,
         loading.measure,
         first_call.measure,
     )

@@ -20,6 +20,7 @@ from mxarray.core.record import CLASSES, Record, is_built_in
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, stored
 from mxarray.core.validation import check_operand, check_optional_parts, check_quantized, check_scale_layout
 from mxarray.formats import Format, Hadamard, PowerOfTwo, Quantizer
+from mxarray.formats.powers import Powers
 from mxarray.mla.cache import Kind, MLACache, _new
 from mxarray.mla.weights import MLAWeights
 from mxarray.primitives.layouts import portable
@@ -192,6 +193,7 @@ SCHEMAS = {
     "HiFloat8": Schema(formats.HiFloat8, ""),
     "E8M0": Schema(PowerOfTwo, ""),
     "Codebook": Schema(formats.Codebook, "values", since=2),
+    "Powers": Schema(Powers, "width exponent signed", since=2),
     "HiF4": Schema(formats.HiF4, "", since=2),
     "DualLevel": Schema(formats.DualLevel, "", since=2),
     "Format": Schema(Format, "element block scale", None, "outer", lambda f: f.scaling._default_outer),

@@ -61,7 +61,10 @@ def adamw(
     options = tuple(settings)
 
     def init(params: PyTree) -> State:
-        return _init(params, options, key)
+        # Rebuilt, so that its values share no format object. The compiler would guard on that, and the next
+        # state would miss the guard.
+        state: State = tree_unflatten(*tree_flatten(_init(params, options, key)))
+        return state
 
     def update(grads: PyTree, state: State, params: PyTree) -> tuple[PyTree, State]:
         if not isinstance(state, dict) or set(state) != {"count", "key", "mu", "nu"}:
@@ -119,8 +122,11 @@ def _init(params: PyTree, options: tuple[Any, ...], key: torch.Tensor) -> State:
 def _check_leaf(weight: Operand, grad: Any, old: tuple[Any, Any], decays: object, settings: Settings) -> None:
     shape = tuple(weight.shape)
     check_float_tensor("adamw.update", "each gradient", grad)
-    if grad.shape != shape:
-        raise ValueError(f"adamw.update: a parameter of shape {shape} got {describe(grad)} as its gradient.")
+    if (grad.shape, grad.device) != (shape, weight.device):
+        raise ValueError(
+            f"adamw.update: a parameter of shape {shape} on {weight.device} needs such a gradient, got "
+            f"{describe(grad)} on {grad.device}."
+        )
     if not isinstance(decays, bool):
         raise TypeError(
             f"adamw.update: mask must hold True or False for each parameter, got {describe(decays)}."

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import torch
 
 from mxarray.core.errors import check_choice, describe
-from mxarray.core.record import named
 from mxarray.core.tensor import Operand
-from mxarray.formats import Codebook, Format, Quantizer, per_block
+from mxarray.formats import Format, Quantizer, per_block
+from mxarray.formats.powers import Powers
 from mxarray.transforms.rules.quantize import dequantize, quantize
 
 Choice: TypeAlias = str | Format | Quantizer | None
@@ -17,24 +17,10 @@ Moments: TypeAlias = Choice | Sequence[Choice]
 Quantizers: TypeAlias = tuple[Quantizer | None, Quantizer | None]
 
 SHORTEST_ROW = 64
-
-
-def _signed_squares(bits: int) -> Codebook:
-    half = 1 << bits - 1
-    return named(f"signed_power2_{bits}bit", Codebook([k * abs(k) / half**2 for k in range(1 - half, half)]))
-
-
-def _powers(bits: int, power: int) -> Codebook:
-    """Zero is left out, since the update divides by the second moment."""
-    count = 1 << bits
-    return named(
-        f"positive_power{power}_{bits}bit", Codebook([(k / count) ** power for k in range(1, count + 1)])
-    )
-
-
+# The second moment has no zero, since the update divides by it.
 PRESETS = {
-    "8bit": (per_block(_signed_squares(8), 128), per_block(_powers(8, 4), 128)),
-    "4bit": (per_block(_signed_squares(4), 64), per_block(_powers(4, 2), 64)),
+    "8bit": (per_block(Powers(8, 2, True), 128), per_block(Powers(8, 4, False), 128)),
+    "4bit": (per_block(Powers(4, 2, True), 64), per_block(Powers(4, 2, False), 64)),
 }
 
 

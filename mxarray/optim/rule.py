@@ -10,7 +10,8 @@ from mxarray.core.errors import as_int, as_number, check_choice, check_flag
 from mxarray.core.tensor import Operand
 from mxarray.optim import moments, weights
 from mxarray.optim.moments import Moments, Quantizers
-from mxarray.primitives.adamw import Rates
+from mxarray.optim.weights import is_rounded
+from mxarray.primitives.adamw import Plan, Rates, native, native_in_place
 
 Scalar: TypeAlias = float | torch.Tensor
 Keys: TypeAlias = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
@@ -42,9 +43,8 @@ class Settings(NamedTuple):
 
     def keys(self, key: torch.Tensor, count: Scalar, index: int, weight: Operand) -> Keys:
         """Those that parameter number `index` needs in a step. Rounding hashes them, so offsets suffice."""
-        is_exact = isinstance(weight, torch.Tensor) and weight.dtype == torch.float32
         wanted = [q is not None and q.needs_key for q in self.quantizers]
-        wanted.append(self.rounding == "stochastic" and not is_exact)
+        wanted.append(self.rounding == "stochastic" and is_rounded(weight))
         first, second, third = (
             torch.stack([key[0] + count, key[1] + (3 * index + use)]) if is_wanted else None
             for use, is_wanted in enumerate(wanted)
@@ -107,6 +107,51 @@ def step(
     settings: Settings,
     keys: Keys,
 ) -> Stepped:
+    """The new weight and moments. A kernel stands in for `_composed` where there is one."""
+    if not (settings.eco and is_rounded(weight)):
+        w = weight if isinstance(weight, torch.Tensor) else weights.as_float32(weight)
+        if result := native(w, grad, old, rates, _plan(w, old, settings)):
+            change, first, second = result
+            rounded = weights.round_like(w + change, weight, keys[2]) if is_rounded(weight) else None
+            return Stepped(change, rounded, first, second)
+    return _composed(weight, grad, old, rates, settings, keys)
+
+
+def step_in_place(
+    weight: torch.Tensor,
+    grad: torch.Tensor,
+    old: tuple[Operand, Operand],
+    rates: Rates,
+    settings: Settings,
+    keys: Keys,
+) -> tuple[Operand, Operand] | None:
+    """Overwrites the weight. Returns the new moments, or None if a kernel has overwritten the old ones."""
+    is_plain = not (settings.eco and is_rounded(weight))
+    if is_plain and native_in_place(weight, grad, old, rates, _plan(weight, old, settings), keys[2]):
+        return None
+    change, rounded, first, second = step(weight, grad, old, rates, settings, keys)
+    if isinstance(rounded, torch.Tensor):
+        weight.copy_(rounded)
+    else:
+        weight.add_(change)
+    return first, second
+
+
+def _plan(weight: torch.Tensor, old: tuple[Operand, Operand], settings: Settings) -> Plan:
+    pairs = zip(old, settings.quantizers, strict=True)
+    return Plan(
+        moments.in_rows(weight.shape), tuple(None if isinstance(m, torch.Tensor) else q for m, q in pairs)
+    )
+
+
+def _composed(
+    weight: Operand,
+    grad: torch.Tensor,
+    old: tuple[Operand, Operand],
+    rates: Rates,
+    settings: Settings,
+    keys: Keys,
+) -> Stepped:
     """The weight moves by the unrounded moments, which are then stored as the `old` ones were."""
     w, g = weights.as_float32(weight), grad.float()
     m = moments.decode(old[0], g.shape) * rates.b1 + g * rates.rest1
@@ -115,7 +160,7 @@ def step(
     change = m / denominator * -rates.step_size - w * rates.decay
 
     rounded = None
-    if not (isinstance(weight, torch.Tensor) and weight.dtype == torch.float32):
+    if is_rounded(weight):
         target = w + change
         rounded = weights.round_like(target, weight, keys[2])
         if settings.eco:

@@ -4,6 +4,7 @@ Checkpointing tools know only tensors. So the moment `exp_avg` is either one flo
 its parts under the names `exp_avg_data`, `exp_avg_scales` and so on.
 """
 
+import functools
 import math
 import sys
 import zlib
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxarray.core.errors import describe
 from mxarray.core.geometry import Geometry
 from mxarray.core.tensor import Operand, assemble, part_types, parts_of, reaches_across
 from mxarray.formats import Quantizer, Request
@@ -69,15 +71,20 @@ def local_rows(param: torch.Tensor) -> tuple[int, ...]:
 
 def layout(name: str, param: torch.Tensor, quantizer: Quantizer | None) -> dict[str, tuple[Any, ...]]:
     """The dtype and the whole shape of each tensor of a moment."""
+    return _layout(name, tuple(param.shape), quantizer)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(name: str, shape: tuple[int, ...], quantizer: Quantizer | None) -> dict[str, tuple[Any, ...]]:
     if quantizer is None:
-        return {name: (torch.float32, tuple(param.shape))}
-    rows, format = in_rows(param.shape), quantizer.format
+        return {name: (torch.float32, shape)}
+    rows, format = in_rows(shape), quantizer.format
     types = part_types(format, Geometry(rows, format, -1, None, len(rows) == 1), "plain")
     if not Request(quantizer, -1).encoding.has_global_scale:
         del types["global_scale"]
     if quantizer.symmetric:
         del types["zero_point"]
-    return {f"{name}_{part}": (dtype, tuple(shape)) for part, (dtype, shape) in types.items()}
+    return {f"{name}_{part}": (kind.dtype, tuple(kind.shape)) for part, kind in types.items()}
 
 
 def create(
@@ -116,6 +123,19 @@ def read(state: dict[str, Any], name: str, param: torch.Tensor, quantizer: Quant
         local(zero_point),
         local(global_scale),
     )
+
+
+def checked(state: dict[str, Any], name: str, param: torch.Tensor, quantizer: Quantizer | None) -> Operand:
+    """`read`, from a state that the user can have changed, or outgrown. A kernel trusts these sizes."""
+    for slot, (dtype, shape) in layout(name, param, quantizer).items():
+        part = state.get(slot)
+        if part is None or (part.dtype, part.shape, part.device) != (dtype, shape, param.device):
+            raise ValueError(
+                f"AdamW: a parameter of shape {tuple(param.shape)} needs {slot} as {dtype} of shape {shape} "
+                f"on {param.device}, got {describe(part)}. After changing a parameter, moments or min_size, "
+                "make a new optimizer."
+            )
+    return read(state, name, param, quantizer)
 
 
 def signature(quantizer: Quantizer | None) -> str:

@@ -9,6 +9,7 @@ import torch
 from mxarray.core import keys
 from mxarray.core.errors import as_number, check_float_tensor, describe
 from mxarray.core.tensor import Operand
+from mxarray.formats import Format
 from mxarray.optim import rule, slots
 from mxarray.optim.moments import Moments, Quantizers, encode
 from mxarray.optim.rule import Settings
@@ -39,15 +40,21 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "moments": moments}
         defaults |= {"min_size": min_size, "rounding": rounding, "eco": eco}
+        self._in_use: dict[torch.Tensor, list[Format | None]] = {}
         super().__init__(params, defaults | {"key": _words(keys.key(0) if key is None else key)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._in_use = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        _settings(group)
+        settings = _settings(group)
         for param in group["params"]:
             if param.requires_grad:
                 check_float_tensor("AdamW", "each parameter", param)
+                _quantizers(param, settings)
         if group["key"] is not self.defaults["key"] and not isinstance(group["key"], tuple):
             group["key"] = _words(group["key"])
         self.param_groups.append(group)
@@ -74,23 +81,28 @@ class AdamW(torch.optim.Optimizer):
             grad = grad.redistribute(placements=param.placements)
         weight = slots.local(param)
         if not state:
+            self._in_use.pop(param, None)
             state["step"] = torch.zeros((), dtype=torch.int64, device="cpu")
             for name, quantizer in zip(slots.NAMES, quantizers, strict=True):
                 zeros = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
                 slots.create(
                     state, name, param, quantizer, encode(zeros, quantizer, slots.local_rows(param), key)
                 )
+        old: Any = tuple(
+            slots.checked(state, n, param, q) for n, q in zip(slots.NAMES, quantizers, strict=True)
+        )
+        formats = [None if quantizer is None else quantizer.format for quantizer in quantizers]
+        if self._in_use.setdefault(param, formats) != formats:
+            raise ValueError(
+                f"AdamW: the state holds moments in {self._in_use[param]}, got {formats} as the option. To "
+                "change moments, make a new optimizer."
+            )
         state["step"] += 1
         count = int(state["step"])
-        old: Any = tuple(slots.read(state, n, param, q) for n, q in zip(slots.NAMES, quantizers, strict=True))
         rates, step_keys = settings.rates(lr, count), settings.keys(key, count, index, weight)
-        change, rounded, *new = rule.step(weight, slots.local(grad), old, rates, settings, step_keys)
-        if isinstance(rounded, torch.Tensor):
-            weight.copy_(rounded)
-        else:
-            weight.add_(change)
-        for name, quantizer, moment in zip(slots.NAMES, quantizers, new, strict=True):
-            slots.create(state, name, param, quantizer, moment)
+        if new := rule.step_in_place(weight, slots.local(grad), old, rates, settings, step_keys):
+            for name, quantizer, moment in zip(slots.NAMES, quantizers, new, strict=True):
+                slots.create(state, name, param, quantizer, moment)
         torch.autograd.graph.increment_version(param)
 
     def state_dict(self) -> dict[str, Any]:

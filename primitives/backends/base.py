@@ -124,6 +124,19 @@ class Backend(ABC):
         """See `primitives/mla.py`. Only a device with a kernel for the whole prolog has this."""
         raise NotImplementedError
 
+    def adamw(
+        self,
+        weight: torch.Tensor,
+        grad: torch.Tensor,
+        moments: tuple[Operand, Operand],
+        rates: Any,
+        plan: Any,
+        in_place: bool,
+        key: torch.Tensor | None,
+    ) -> list[torch.Tensor]:
+        """See `primitives/adamw.py`. Only a device with a kernel for the whole step has this."""
+        raise NotImplementedError
+
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         """Decode an untransposed value. A backend that refuses every such call need not have this."""
         raise NotImplementedError

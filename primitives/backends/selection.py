@@ -83,6 +83,8 @@ def select(primitive: str, device: torch.device, *operands: Any, **params: Any) 
 
 def fused(operation: str, device: torch.device, *operands: Any) -> Backend | None:
     """The backend with one kernel for a whole operation. None means that it is composed from primitives."""
+    if device.type == "cpu" and choice.value[0] in (None, "cpu"):  # whose primitives are all fast
+        return None if load("cpu").refusal(operation, *operands) else load("cpu")
     if device.type != "npu" or choice.value[0] not in (None, "npu"):
         return None
     if reason := load("npu").refusal(operation, *operands):

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 import mxarray as mx
+from tests.distributed import optimizer_ranks
 
 CASES = []
 FP8 = mx.recipes.mxfp8.forward.lhs
@@ -347,6 +348,11 @@ def tensor_parallel_layers_match_one_process():
     frozen = mx.nn.convert(torch.nn.Sequential(torch.nn.Linear(32, 32)), mx.recipes.mxfp4, frozen=True)
     with pytest.raises(ValueError, match="must not be frozen"):
         parallelize_module(frozen, mesh, {"0": ColwiseParallel()})(torch.ones(1, 32))
+
+
+@case
+def a_sharded_optimizer_matches_one_process_and_resumes():
+    optimizer_ranks.match_and_resume(Path(sys.argv[1]))
 
 
 @case

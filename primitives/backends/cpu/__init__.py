@@ -11,7 +11,7 @@ from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.cpu import products, quantize, refusals, rotate, routes, shortcut
+from mxarray.primitives.backends.cpu import adamw, products, quantize, refusals, rotate, routes, shortcut
 from mxarray.primitives.backends.cpu.jit import compiler
 
 
@@ -26,6 +26,8 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
+        if primitive == "adamw":
+            return adamw.refusal(*operands)
         reasons = [refusals.refusal(primitive, (), ())]
         reasons += map(routes.encoding_refusal, params.get("encodings", ()))
         reasons += [
@@ -66,6 +68,8 @@ class Cpu(Backend):
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
     ) -> torch.Tensor:
         return rotate.rotate(x, groups, signs, axis, inverse)
+
+    adamw = staticmethod(adamw.step)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return routes.dequantize(q, dtype)

@@ -216,6 +216,16 @@ class Value:
     def abs(self) -> "Value":
         return (self.view(I32) & 0x7FFFFFFF).view(F32)
 
+    def sqrt(self) -> "Value":
+        return self._new(call(self.builder, f"llvm.sqrt.v{self.lanes}f32", self.ir.type, self.ir))
+
+    def rough_rsqrt(self) -> "Value":
+        """`1 / sqrt` to 11 bits or more, for 8 lanes with AVX, or 16 with AVX-512."""
+        if self.lanes == 8:
+            return self._new(call(self.builder, "llvm.x86.avx.rsqrt.ps.256", self.ir.type, self.ir))
+        name = "llvm.x86.avx512.rsqrt14.ps.512"
+        return self._new(call(self.builder, name, self.ir.type, self.ir, self.ir, I16(-1)))
+
     def largest(self) -> "Value":
         """The unsigned maximum over the lanes of an integer vector."""
         name = f"llvm.vector.reduce.umax.v{self.lanes}i{width_of(self.scalar)}"

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from mxarray.core import noise
 from mxarray.formats.request import Encoding
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import I32, Value
 from mxarray.primitives.backends.cpu.kernels.tiles import Tile
 
@@ -27,13 +28,18 @@ class Noise:
         run = (
             tile.matrix * tile.tiling.rows + row if along_rows else tile.matrix * tile.tiling.columns + column
         )
-        runs = (run * noise.RUN_STEP + self._seeds.run).to(I32)
-        places = ((column if along_rows else row) * noise.PLACE_STEP + self._seeds.place).to(I32)
-        if along_rows:
-            places += tile.k.iota(tile.lanes) * noise.PLACE_STEP
-        else:
-            runs += tile.k.iota(tile.lanes) * noise.RUN_STEP
-        word = runs ^ places
-        word = (word ^ word >> 16) * noise.MULTIPLIERS[0]
-        result: Value = (word ^ word >> 15) * noise.MULTIPLIERS[1] >> 32 - noise.BITS
-        return result
+        return draws(tile.k, self._seeds, run, column if along_rows else row, tile.lanes, along_rows)
+
+
+def draws(k: Kernel, seeds: Seeds, run: Value, place: Value, lanes: int, along_rows: bool) -> Value:
+    """For a vector of neighbouring places in one run, or else of neighbouring runs."""
+    runs = (run * noise.RUN_STEP + seeds.run).to(I32)
+    places = (place * noise.PLACE_STEP + seeds.place).to(I32)
+    if along_rows:
+        places += k.iota(lanes) * noise.PLACE_STEP
+    else:
+        runs += k.iota(lanes) * noise.RUN_STEP
+    word = runs ^ places
+    word = (word ^ word >> 16) * noise.MULTIPLIERS[0]
+    result: Value = (word ^ word >> 15) * noise.MULTIPLIERS[1] >> 32 - noise.BITS
+    return result
