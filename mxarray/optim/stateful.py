@@ -55,15 +55,19 @@ class AdamW(torch.optim.Optimizer):
             if param.requires_grad:
                 check_float_tensor("AdamW", "each parameter", param)
                 _quantizers(param, settings)
-        if group["key"] is not self.defaults["key"] and not isinstance(group["key"], tuple):
+        if not isinstance(group["key"], tuple):
             group["key"] = _words(group["key"])
         self.param_groups.append(group)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, in place."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        # Not a decorator, which would import the compiler along with mxarray.
+        (torch.compiler.disable(self._step_all) if torch.compiler.is_compiling() else self._step_all)()
+        return loss
+
+    def _step_all(self) -> None:
         index = 0
         with torch.no_grad():
             for group in self.param_groups:
@@ -72,7 +76,6 @@ class AdamW(torch.optim.Optimizer):
                     if param.grad is not None:
                         self._step(param, settings, group["lr"], key, index)
                     index += 1
-        return loss
 
     def _step(self, param: Any, settings: Settings, lr: rule.Scalar, key: torch.Tensor, index: int) -> None:
         check_float_tensor("AdamW", "each gradient", param.grad)

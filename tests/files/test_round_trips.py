@@ -57,7 +57,7 @@ def test_every_record_is_stored_with_all_its_fields():
     for cls, name in values.NAMES.items():
         if issubclass(cls, record.Record):
             schema = values.SCHEMAS[name]
-            stored = f"{schema.fields} {schema.added}".replace("width", "bits").split()
+            stored = f"{schema.fields} {schema.added}".replace("width fraction", "bits fraction").split()
             assert stored == list(cls.__match_args__)
 
 
