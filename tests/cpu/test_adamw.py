@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import mxarray as mx
+from mxarray.formats import Request
 from mxarray.formats.powers import Powers
 from mxarray.optim import moments, rule
-from tests.optim.runs import SHAPES, assert_same
+from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.kernels import adamw as kernel
+from tests.optim.runs import SHAPES, assert_same, gaussian_gradients, run
 
 CASES = [
     ("8bit", torch.float32, "stochastic"),
@@ -56,3 +59,15 @@ def test_a_table_of_powers_rounds_as_a_search_does(element, backend):
     with mx.backend(backend):
         found = mx.dequantize(mx.quantize(points, mx.per_tensor(element), scale=1.0))
     assert torch.equal(found, searched.decode(searched.encode(points)))
+
+
+def test_the_kernel_compiles_for_aarch64_whose_exact_roots_give_the_same_codes():
+    target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    encodings = tuple(Request(quantizer, -1).encoding for quantizer in moments.as_quantizers("", "8bit"))
+    with mock.patch.object(compiler, "host", return_value=target):
+        text = kernel.source(encodings, torch.float32, torch.float32, True, False)
+    assert compiler.object_code(text, target)[18] == 183  # e_machine
+    grads = gaussian_gradients(3)
+    expected = run(mx.optim.AdamW, grads)[1].state_dict()
+    with mock.patch.object(kernel, "source", lambda *_: text):
+        assert_same(run(mx.optim.AdamW, grads)[1].state_dict(), expected)
