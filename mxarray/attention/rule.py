@@ -4,12 +4,13 @@
 `terms` holds what else enters the scores and has a gradient.
 """
 
-import math
 from typing import Any
 
 import torch
 
-from mxarray.attention.tiles import Call, Tile, decoded, product, spare
+from mxarray.attention import fused
+from mxarray.attention.tiles import LOG2_E, Call, Tile, decoded, for_all_tiles, product, spare
+from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 
 Terms = dict[str, torch.Tensor]
@@ -20,13 +21,13 @@ _LOWEST = -3e38
 
 def _first_maximum(q: Any, terms: Terms, like: torch.Tensor) -> torch.Tensor:
     lowest = like.new_full((*q.shape[:-1], 1), _LOWEST, dtype=torch.float32)
-    return torch.maximum(lowest, terms["sinks"]) if "sinks" in terms else lowest
+    return torch.maximum(lowest, terms["sinks"] * LOG2_E) if "sinks" in terms else lowest
 
 
 def _moved(top: torch.Tensor, s: torch.Tensor, call: Call) -> torch.Tensor:
     """The running maximum after a tile, for the last queries, which are those that `s` has."""
     top, highest = top[..., -s.shape[-2] :, :], s.detach().amax(-1, keepdim=True)
-    return torch.where(highest - top > call.recipe.slack * math.log(2), highest, top)
+    return torch.where(highest - top > call.recipe.slack, highest, top)
 
 
 def _scaled(x: torch.Tensor, factor: Any) -> torch.Tensor:
@@ -37,43 +38,54 @@ def _gain(call: Call) -> float:
     return 1 / (1 - call.dropout) if call.dropout < 1 else 0.0
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, call: Call, saving: bool) -> Any:
+def _over_tiles(call: Call, q_d: Any, k: torch.Tensor, v: torch.Tensor, terms: Terms, saving: bool) -> Any:
+    """The running maximum, the softmax's denominator, the sums of `p @ v`, and each tile's copies."""
     recipe, width = call.recipe, v.shape[-1]
     second = saving and not recipe.requantize
-    q_d, *q_t = call.quantize(q, "scores lhs", *["dk rhs"] * second)
-    top = _first_maximum(q, terms, q)
-    total = torch.exp(terms["sinks"] - top) if "sinks" in terms else torch.zeros_like(top)
+    top = _first_maximum(q_d, terms, k)
+    total = torch.exp2(terms["sinks"] * LOG2_E - top) if "sinks" in terms else torch.zeros_like(top)
     # The straight-through gradient needs a second output, from unquantized probabilities.
     has_exact = saving and recipe.requantize and recipe.output.lhs is not None
     sums = top.new_zeros(*top.shape[:-1], width * (1 + has_exact))
-    finished, copies = [], []
+    finished, copies, queries = [], [], for_all_tiles(q_d)
     for tile in call.tiles(k.shape[-2]):
         k_d, *k_t = tile.quantize(k[..., tile.keys, :], "scores rhs", *["dq rhs"] * second)
         v_t, *v_d = tile.quantize(v[..., tile.keys, :], "output rhs", *["dp rhs"] * second)
         copies += [(k_d, *k_t, *(v_d or [v_t]))] * saving
-        s, _ = tile.scores(q_d, k_d, terms)
+        s, _ = tile.scores(queries, k_d, terms)
         if done := top.shape[-2] - s.shape[-2]:
             finished.append([part[..., :done, :].clone() for part in (top, total, sums)])
             top, total, sums = [part[..., done:, :] for part in (top, total, sums)]
         old, top = top, _moved(top, s, call)
-        p, shrink = s.sub_(top).exp_(), torch.exp(old - top)
+        p, shrink = s.sub_(top).exp2_(), torch.exp2(old - top)
         total = total * shrink + p.sum(-1, keepdim=True)
         p = _scaled(tile.dropped(p), recipe.p_scale)
         new = product(tile.quantize(p, "output lhs")[0], v_t)
         sums = torch.addcmul(torch.cat([new, product(p, v_t)], -1) if has_exact else new, sums, shrink)
-    top, total, sums = [torch.cat(parts, -2) for parts in zip(*finished, (top, total, sums), strict=True)]
+    return *[torch.cat(parts, -2) for parts in zip(*finished, (top, total, sums), strict=True)], copies
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, terms: Terms, call: Call, saving: bool) -> Any:
+    recipe, width = call.recipe, v.shape[-1]
+    q_d, *q_t = call.quantize(q, "scores lhs", *["dk rhs"] * (saving and not recipe.requantize))
+    if context := fused.context_for(call, terms, q):
+        top, total, sums, copies = fused.forward(context, call, q_d, k, v, saving)
+        if any(map(is_wanted, (q, k, v))):  # for a higher derivative, which the kernels lack
+            top, total, sums, _ = _over_tiles(call, q_d, k, v, terms, saving=False)
+    else:
+        top, total, sums, copies = _over_tiles(call, q_d, k, v, terms, saving)
     is_live, total = total != 0, total.clamp_min(1)  # the maximum's own term is 1
     outputs = (sums * (_gain(call) / recipe.p_scale / total)).to(call.dtype)
     out = outputs[..., :width].contiguous()
-    exact = outputs[..., width:].contiguous() if has_exact else out
-    return out, ((q_d, *q_t), copies, exact, top + total.log(), is_live, terms, (q.dtype, k.dtype, v.dtype))
+    exact = outputs[..., width:].contiguous() if sums.shape[-1] > width else out
+    return out, ((q_d, *q_t), copies, exact, top + total.log2(), is_live, terms, (q.dtype, k.dtype, v.dtype))
 
 
 def _forward_probabilities(tile: Tile, s: torch.Tensor, top: torch.Tensor, lse: torch.Tensor) -> torch.Tensor:
     """The normalized `p` that the forward pass multiplied `v` by."""
     factor = tile.call.recipe.p_scale
-    (p,) = tile.quantize(_scaled(tile.dropped((s - top).exp_()), factor), "output lhs")
-    return decoded(p) * (torch.exp(top - lse) / factor)
+    (p,) = tile.quantize(_scaled(tile.dropped((s - top).exp2_()), factor), "output lhs")
+    return decoded(p) * (torch.exp2(top - lse) / factor)
 
 
 def _add_rows(total: torch.Tensor | None, part: torch.Tensor, tile: Tile) -> torch.Tensor:
@@ -92,6 +104,12 @@ def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) 
     delta = (do.float() * out.float()).sum(-1, keepdim=True)
     do_d, do_t = call.quantize(do, "dp lhs", "dv rhs")
     (q_t,) = q_t or call.quantize(decoded(q_d), "dk rhs")
+    if isinstance(copies, tuple):  # the kernels' forward pass has saved all keys at once
+        if (context := fused.context_for(call, terms, do)) and not any(map(is_wanted, (do, out))):
+            whole = fused.backward(context, call, (q_d, do_d, q_t, do_t, *copies), lse, delta)
+            return *[g.to(dtype) for g, dtype in zip(whole, dtypes, strict=True)], {}
+        copies = [[x[..., tile.keys, :] for x in copies] for tile in call.tiles(copies[0].shape[-2])]
+    q_d, q_t, do_d, do_t = map(for_all_tiles, (q_d, q_t, do_d, do_t))
     top, dq, dks, dvs = _first_maximum(q_d, terms, lse), None, [], []
     by_tile: dict[str, list[torch.Tensor]] = {"bias": [], "plain_k": []}
     d_terms: dict[str, Any] = dict.fromkeys(terms)
@@ -101,7 +119,7 @@ def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) 
         if recipe.requantize:
             (v_d,), top = tile.quantize(decoded(v_d), "dp rhs"), _moved(top, s, call)
             rounded = _forward_probabilities(tile, s, top, tile.rows(lse))
-        p = s.sub_(tile.rows(lse)).exp_()
+        p = s.sub_(tile.rows(lse)).exp2_()
         dp = _scaled(tile.dropped(product(tile.rows(do_d), v_d.mT)), gain)
         ds = _scaled(spare(dp).sub_(tile.rows(delta)), p)
         used = _scaled(rounded if recipe.requantize else tile.dropped(p), recipe.backward_p_scale)
@@ -122,7 +140,9 @@ def backward(needs: tuple[bool, ...], call: Call, saved: Any, do: torch.Tensor) 
             d_terms["centres"] = product(pooled, plain_k) + (0 if tile.number == 0 else d_terms["centres"])
             by_tile["plain_k"].append(product(pooled.mT, centres).sum(-3, keepdim=True))
     if "sinks" in terms:
-        d_terms["sinks"] = (-torch.exp(terms["sinks"] - lse) * delta).sum_to_size(terms["sinks"].shape)
+        d_terms["sinks"] = (-torch.exp2(terms["sinks"] * LOG2_E - lse) * delta).sum_to_size(
+            terms["sinks"].shape
+        )
     d_terms |= {
         name: torch.cat(parts, -1 if name == "bias" else -2) for name, parts in by_tile.items() if parts
     }

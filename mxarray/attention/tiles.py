@@ -27,6 +27,8 @@ _AXES = {
 _SIDES = ("lhs", "rhs")
 KEYS_PER_TILE = 2 * len(PRODUCTS) + 1
 """One for each operand, and one for dropout."""
+LOG2_E = math.log2(math.e)
+"""The softmax runs in powers of two, which take a third of the time of `exp` on a CPU."""
 
 
 class Call(NamedTuple):
@@ -67,6 +69,11 @@ class Call(NamedTuple):
 
 def decoded(x: Operand) -> torch.Tensor:
     return dequantize(x, torch.float32) if isinstance(x, QuantizedTensor) else x
+
+
+def for_all_tiles(x: Operand) -> Operand:
+    """A CPU decodes an operand to multiply it, so one that every tile uses is decoded once."""
+    return decoded(x) if x.device.type == "cpu" else x
 
 
 def spare(x: torch.Tensor) -> torch.Tensor:
@@ -115,7 +122,7 @@ class Tile(NamedTuple):
         )
 
     def scores(self, q: Operand, k: Operand, terms: dict[str, torch.Tensor]) -> tuple[torch.Tensor, Any]:
-        """The softmax's input, and its derivative by `q @ k.mT`."""
+        """The softmax's input times `LOG2_E`, and the input's derivative by `q @ k.mT`."""
         call, s = self.call, product(self.rows(q), k.mT)
         if "centres" in terms:
             of_centres = product(terms["centres"], terms["plain_k"][..., self.keys, :].mT)
@@ -124,22 +131,24 @@ class Tile(NamedTuple):
             s = s + self.rows(terms["shift"])
         slope: Any = call.scale
         if call.softcap is None:
-            s = s.mul_(call.scale)
+            s = s.mul_(call.scale * LOG2_E)
         else:
             s = torch.tanh(s * (call.scale / call.softcap))
-            s, slope = s * call.softcap, (1 - s * s) * call.scale
-        bias = self.of_mask(terms["bias"]) if "bias" in terms else None
-        if (allowed := self._allowed(s)) is not None:
-            bias = torch.where(allowed, s.new_zeros(()) if bias is None else bias, -math.inf)
-        return s if bias is None else s.add_(bias), slope
+            s, slope = s * (call.softcap * LOG2_E), (1 - s * s) * call.scale
+        if call.allowed is None:
+            if call.positions is not None:  # later queries see the whole tile
+                near = s[..., : self.keys.stop - self.first, :]
+                near.add_(torch.where(self._is_past(near), s.new_zeros(()), -math.inf))
+            return s, slope
+        allowed = self.of_mask(call.allowed)
+        allowed = allowed if call.positions is None else allowed & self._is_past(s)
+        bias = self.of_mask(terms["bias"]) if "bias" in terms else s.new_zeros(())
+        return s.add_(torch.where(allowed, bias, -math.inf), alpha=LOG2_E), slope
 
-    def _allowed(self, s: torch.Tensor) -> torch.Tensor | None:
-        allowed = None if self.call.allowed is None else self.of_mask(self.call.allowed)
-        if self.call.positions is None:
-            return allowed
+    def _is_past(self, s: torch.Tensor) -> torch.Tensor:
+        assert self.call.positions is not None
         queries = torch.arange(self.first, self.first + s.shape[-2], device=s.device)
-        is_past = self.call.positions[..., self.keys] <= queries[:, None]
-        return is_past if allowed is None else allowed & is_past
+        return self.call.positions[..., self.keys] <= queries[:, None]
 
     def dropped(self, p: torch.Tensor) -> torch.Tensor:
         """Without the values that dropout takes, which are the same in both passes."""

@@ -124,6 +124,22 @@ class Backend(ABC):
         """See `primitives/mla.py`. Only a device with a kernel for the whole prolog has this."""
         raise NotImplementedError
 
+    def attention(
+        self, q: QuantizedTensor, k: QuantizedTensor, v: QuantizedTensor, scale: float, is_causal: bool
+    ) -> list[torch.Tensor]:
+        """See `primitives/attention.py`. Only a device with kernels for it has this and the next."""
+        raise NotImplementedError
+
+    def attention_gradients(
+        self,
+        operands: Sequence[QuantizedTensor],
+        lse: torch.Tensor,
+        delta: torch.Tensor,
+        scale: float,
+        is_causal: bool,
+    ) -> list[torch.Tensor]:
+        raise NotImplementedError
+
     def adamw(
         self,
         weight: torch.Tensor,

@@ -110,7 +110,7 @@ def test_padded_keys_change_nothing(name, side):
     is_real = ~k_padded[0, :, 0].isnan()
     out, dq, dk, dv = results(mx.attention, q, k_padded, v_padded, is_real, recipe=recipe)
     wanted = results(mx.attention, q, k, v, recipe=recipe)
-    assert max(map(error, (out, dq, dk[:, is_real], dv[:, is_real]), wanted)) < 1e-10
+    assert max(map(error, (out, dq, dk[:, is_real], dv[:, is_real]), wanted)) < 1e-6
     assert not dk[:, ~is_real].any() and not dv[:, ~is_real].any()
 
 
@@ -181,6 +181,50 @@ def test_transforms_and_the_reference_backend(name):
         assert max(map(error, results(function, *inputs), wanted)) < 1e-6
     with torch.autocast("cpu", torch.bfloat16):
         same(results(function, *inputs), wanted)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_kernels_give_what_the_reference_backend_composes(seed):
+    choose = random.Random(seed).choice
+    queries, keys, width, group = (
+        choose([1, 64, 200]),
+        choose([1, 128, 300]),
+        choose([24, 64, 80]),
+        choose([1, 2]),
+    )
+    q, k, v = (
+        torch.randn(2, 2 * group, queries, width),
+        torch.randn(2, 2, keys, width),
+        torch.randn(2, keys, choose([40, 128])),
+    )
+    inputs, options = (
+        (q * choose([1, 8]), k, v * choose([1e-20, 1])),
+        {"is_causal": choose([False, True]), "enable_gqa": True},
+    )
+    with mx.backend("reference"):
+        wanted = results(mx.attention, *inputs, **options)
+    found = results(mx.attention, *inputs, **options)
+    assert all(
+        ((a - b).double().norm() <= 2e-3 * b.double().norm()) for a, b in zip(found, wanted, strict=True)
+    )
+
+
+def test_the_kernels_under_transforms():
+    def loss(q, k, v):
+        return mx.attention(q, k, v, is_causal=True).square().sum()
+
+    def second():
+        return mx.grad(lambda v: mx.grad(loss)(q, k, v).square().sum())(v)
+
+    q, k, v = torch.randn(3, 2, 140, 32)
+    wanted = results(loss, q, k, v)
+    same(results(jit(loss), q, k, v), wanted)
+    same(mx.vmap(mx.grad(loss))(q, k, v), mx.grad(loss)(q, k, v))
+    found = second()
+    with mx.backend("reference"):
+        assert error(found, second()) < 1e-4
+    k[0, 5, 0] = math.nan
+    assert mx.attention(q, k, v).isnan().all(-1).tolist() == [[True] * 140, [False] * 140]
 
 
 def test_a_second_derivative():

@@ -11,7 +11,16 @@ from mxarray.formats.request import Encoding, Request
 from mxarray.primitives import factors
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.base import Backend
-from mxarray.primitives.backends.cpu import adamw, products, quantize, refusals, rotate, routes, shortcut
+from mxarray.primitives.backends.cpu import (
+    adamw,
+    attention,
+    products,
+    quantize,
+    refusals,
+    rotate,
+    routes,
+    shortcut,
+)
 from mxarray.primitives.backends.cpu.jit import compiler
 
 
@@ -26,6 +35,8 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
+        if primitive == "attention":
+            return None
         if primitive == "adamw":
             return adamw.refusal(*operands)
         reasons = [refusals.refusal(primitive, (), ())]
@@ -70,6 +81,8 @@ class Cpu(Backend):
         return rotate.rotate(x, groups, signs, axis, inverse)
 
     adamw = staticmethod(adamw.step)
+    attention_gradients = staticmethod(attention.backward)
+    attention = staticmethod(attention.forward)
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return routes.dequantize(q, dtype)

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I64, Value
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel, Variable
+from mxarray.primitives.backends.cpu.jit.vector import F32, I64, Number, Value
 
 LANES, BAND = 16, 96
 _ROWS_AT_ONCE, _DEPTH = 6, 128
@@ -27,6 +27,28 @@ class Arguments(NamedTuple):
     band_count: Any
 
 
+def sums_of_products(
+    k: Kernel,
+    lefts: list[Value],
+    left_stride: Number,
+    right: Value,
+    right_stride: Number,
+    depth: Number,
+    vectors: int,
+) -> list[list[Variable]]:
+    """Some rows of a product, in registers. `lefts` and `right` are the addresses of rows."""
+    sums = [[k.variable(k.constant(F32, 0, LANES)) for _ in range(vectors)] for _ in lefts]
+    with k.loop(0, depth) as inner:
+        parts = [
+            k.load(right + inner * right_stride + vector * LANES * 4, F32, LANES) for vector in range(vectors)
+        ]
+        for left, of_row in zip(lefts, sums, strict=True):
+            factor = k.load(left + inner * left_stride, F32).splat(LANES)
+            for total, part in zip(of_row, parts, strict=True):
+                total.value = total.value.plus_product(factor, part)
+    return sums
+
+
 def source(vectors: int) -> str:
     """The width is a multiple of `vectors` vectors, which are summed side by side."""
     k = Kernel()
@@ -38,15 +60,9 @@ def source(vectors: int) -> str:
 
     def multiply(rows: list[Value], start: Value, column: Value) -> None:
         places = [[out + (row * g.width + column + v * LANES) * 4 for v in range(vectors)] for row in rows]
-        sums = [[k.variable(k.constant(F32, 0, LANES)) for _ in range(vectors)] for _ in rows]
-        with k.loop(start, (start + _DEPTH).min(g.depth)) as inner:
-            right = [
-                k.load(b + (inner * g.width + column + v * LANES) * 4, F32, LANES) for v in range(vectors)
-            ]
-            for row, of_row in zip(rows, sums, strict=True):
-                left = k.load(a + row * g.row_stride + inner * g.inner_stride, F32).splat(LANES)
-                for total, part in zip(of_row, right, strict=True):
-                    total.value = total.value.plus_product(left, part)
+        lefts = [a + row * g.row_stride + start * g.inner_stride for row in rows]
+        right, depth = b + (start * g.width + column) * 4, (g.depth - start).min(_DEPTH)
+        sums = sums_of_products(k, lefts, g.inner_stride, right, g.width * 4, depth, vectors)
         pairs = [pair for line in zip(places, sums, strict=True) for pair in zip(*line, strict=True)]
         with k.when(start > 0):
             for place, total in pairs:
