@@ -8,6 +8,7 @@ from mxarray.analysis import analyze
 from mxarray.analysis import html as _html
 from mxarray.attention.function import attention
 from mxarray.attention.recipe import AttentionRecipe
+from mxarray.calibration.gptq import gptq
 from mxarray.checkpoints import open_checkpoint
 from mxarray.core import record as _record
 from mxarray.core.errors import CapabilityError, FallbackWarning
@@ -148,6 +149,7 @@ __all__ = [
     "e8m0",
     "einsum",
     "from_numpy",
+    "gptq",
     "grad",
     "grouped_matmul",
     "hif4",

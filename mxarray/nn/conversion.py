@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -86,7 +86,7 @@ def _freeze(module: Any, slot: Slot) -> None:
 
 
 @contextlib.contextmanager
-def _with_weights(module: torch.nn.Module) -> Iterator[None]:
+def with_weights(module: torch.nn.Module) -> Iterator[None]:
     """Within it, weights that accelerate has offloaded are present."""
     hook: Any = getattr(module, "_hf_hook", None)
     offloading = [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
@@ -97,7 +97,7 @@ def _with_weights(module: torch.nn.Module) -> Iterator[None]:
         each.post_forward(module, None)
 
 
-def _with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choice]:
+def with_known_axes(chosen: dict[str, Choice], frozen: bool) -> dict[str, Choice]:
     """Packing a weight, or giving it variables, needs its summed axis before any product has shown it."""
     unknown = [
         name
@@ -149,6 +149,40 @@ def _save_as_held(model: Any) -> None:
         model.save_pretrained = functools.partial(save, model, save_original_format=False)
 
 
+def _converted(model: M, chosen: dict[str, Choice], frozen: bool, key: torch.Tensor | None) -> M:
+    weights = [
+        Weight(name, model.get_submodule(name), slot) for name in chosen for slot in chosen[name].slots
+    ]
+    for weight in weights:
+        _check(weight, chosen[weight.layer].rule, frozen)
+    parameters = {
+        id(weight.module._parameters.get(weight.slot.attribute, weight)): weight.name for weight in weights
+    }
+    result = copying.copied(model, parameters)
+    if any(fusing.is_fused(choice.rule) for choice in chosen.values()):
+        fusing.link(result)
+    for module, name in {result.get_submodule(name): name for name in chosen}.items():
+        _adopt(name, module, *chosen[name])
+        with with_weights(module):
+            for slot in chosen[name].slots:
+                _thaw(module, slot)
+                # By name, so that a layer's draws do not depend on which others are converted.
+                number = zlib.crc32(f"{name}.{slot.attribute}".encode())
+                projecting.equip(module, slot, None if key is None else random.fold_in(key, number))
+                if frozen:
+                    _freeze(module, slot)
+    for module in result.modules():
+        if isinstance(module, torch.nn.TransformerEncoder):  # its layers would be given nested tensors
+            module.use_nested_tensor = False
+    return result
+
+
+def probed(model: M, weights: Sequence[Weight], rule: Any) -> M:
+    """A copy in evaluation mode, in which the layers of these names have this rule or `Probe`."""
+    slots = {weight.layer: slots_of(weight.module) or (weight.slot,) for weight in weights}
+    return _converted(model, {name: Choice(rule, own) for name, own in slots.items()}, False, None).eval()
+
+
 def convert(
     model: M,
     recipe: Rules,
@@ -189,33 +223,10 @@ def convert(
             )
         chosen = {}
     else:
-        chosen = _with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
+        chosen = with_known_axes(selection.choose(model, recipe, include, exclude), frozen)
     if frozen:  # a layer that is packed by this very recipe stays as it is
         chosen = {name: c for name, c in chosen.items() if not _is_packed(model.get_submodule(name), c)}
-    weights = [
-        Weight(name, model.get_submodule(name), slot) for name in chosen for slot in chosen[name].slots
-    ]
-    for weight in weights:
-        _check(weight, chosen[weight.layer].rule, frozen)
-    parameters = {
-        id(weight.module._parameters.get(weight.slot.attribute, weight)): weight.name for weight in weights
-    }
-    result = copying.copied(model, parameters)
-    if any(fusing.is_fused(choice.rule) for choice in chosen.values()):
-        fusing.link(result)
-    for module, name in {result.get_submodule(name): name for name in chosen}.items():
-        _adopt(name, module, *chosen[name])
-        with _with_weights(module):
-            for slot in chosen[name].slots:
-                _thaw(module, slot)
-                # By name, so that a layer's draws do not depend on which others are converted.
-                number = zlib.crc32(f"{name}.{slot.attribute}".encode())
-                projecting.equip(module, slot, None if key is None else random.fold_in(key, number))
-                if frozen:
-                    _freeze(module, slot)
-    for module in result.modules():
-        if isinstance(module, torch.nn.TransformerEncoder):  # its layers would be given nested tensors
-            module.use_nested_tensor = False
+    result = _converted(model, chosen, frozen, key)
     if attention is not None:
         attending.adopt(result, attending_layers, attention, key)
     if frozen:

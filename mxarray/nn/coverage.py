@@ -43,6 +43,8 @@ class Row(NamedTuple):
     nbytes: int
     covered: bool
     ran: str | None
+    tokens: tuple[int, ...] | None
+    """How many tokens each expert, or a dense layer, was calibrated on."""
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -58,7 +60,7 @@ class ModelSummary:
     """The recipe of each layer whose attention is converted."""
 
     def _table(self) -> tables.Rows:
-        has_run = any(row.ran for row in self.rows)
+        has_run, is_calibrated = any(row.ran for row in self.rows), any(row.tokens for row in self.rows)
         body = [
             [
                 row.layer,
@@ -67,10 +69,22 @@ class ModelSummary:
                 f"{row.nbytes:,}",
                 "yes" if row.covered else "no",
                 *([row.ran or ""] if has_run else []),
+                *([_token_range(row.tokens)] if is_calibrated else []),
             ]
             for row in self.rows
         ]
-        return [["layer", "shape", "recipe", "bytes", "quantized", *["ran"] * has_run], *body]
+        return [
+            [
+                "layer",
+                "shape",
+                "recipe",
+                "bytes",
+                "quantized",
+                *["ran"] * has_run,
+                *["calibration tokens"] * is_calibrated,
+            ],
+            *body,
+        ]
 
     def _total(self) -> str:
         share = math.floor(self.share * 1000) / 1000  # 100% must mean all
@@ -83,6 +97,10 @@ class ModelSummary:
 
     def _repr_html_(self) -> str:
         return tables.card("Summary", self._total(), self._table())
+
+
+def _token_range(tokens: tuple[int, ...] | None) -> str:
+    return " to ".join(f"{count:,}" for count in sorted({min(tokens), max(tokens)})) if tokens else ""
 
 
 def _listed(model: torch.nn.Module) -> Iterator[Weight]:
@@ -202,7 +220,11 @@ def summary(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> ModelSummar
             (w.value if frozen else w).nbytes,
             _is_covered(rule) and ran not in ("float", "both"),
         )
-        rows.append(Row(weight.label, tuple(w.shape), name, frozen, nbytes, covered, ran))
+        rows.append(
+            Row(
+                weight.label, tuple(w.shape), name, frozen, nbytes, covered, ran, w.tokens if frozen else None
+            )
+        )
     sizes = [math.prod(row.shape) for row in rows]
     share = sum(size for size, row in zip(sizes, rows, strict=True) if row.covered) / max(sum(sizes), 1)
     nbytes = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))

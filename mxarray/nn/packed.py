@@ -27,6 +27,8 @@ class Packed(torch.nn.Module):
     slot = WEIGHT
     is_filled = True
     """False from `to_empty` until a state dict is loaded."""
+    tokens: tuple[int, ...] | None = None
+    """How many tokens each expert was calibrated on."""
     requires_grad = False
     _is_hf_initialized = True  # or transformers would draw new values for it
 
@@ -44,12 +46,16 @@ class Packed(torch.nn.Module):
         for name, part in parts.items():
             self.register_buffer(f"_{name}", part, persistent=False)
 
+    def replace(self, value: Operand) -> None:
+        """Hold other codes, made under the same recipe and rotation."""
+        self._hold(value, self.prepared.recipe, self.key)
+
     def pack(self, stored: torch.Tensor, variables: Variables | None = None) -> None:
         """Hold this float weight from now on."""
         recipe = self.prepared.recipe
         w = quantized_weight(self.slot.oriented(stored), recipe, self.key, variables, for_dgrad=False)
-        self._hold(w.forward, recipe, self.key)
-        self.is_filled = True
+        self.replace(w.forward)
+        self.is_filled, self.tokens = True, None
 
     @property
     def value(self) -> Operand:

@@ -1,5 +1,6 @@
 """What the modules share: one projection, from a float parameter or a packed weight."""
 
+import abc
 import contextlib
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from mxarray.training import observing
 from mxarray.training.project import project
 from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.variables import Variables, adaptives
+from mxarray.transforms.rules.products import grouped_matmul
 
 Rule: TypeAlias = Recipe | Callable[[torch.Tensor, torch.Tensor, Groups | None, torch.Tensor], torch.Tensor]
 """A recipe, or a function `(x, w, groups, key)`."""
@@ -137,6 +139,19 @@ class Use(NamedTuple):
 ALL = Use()
 
 
+class Probe(abc.ABC):
+    """A rule that is told which weight it multiplies by, for tools that study a float model."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, module: Any, slot: Slot, x: torch.Tensor, w: torch.Tensor, groups: Groups | None, use: Use
+    ) -> torch.Tensor: ...
+
+    @staticmethod
+    def product(x: torch.Tensor, w: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+        return x @ w.to(x.dtype) if groups is None else grouped_matmul(x, w, groups)
+
+
 def apply(
     module: Any,
     slot: Slot,
@@ -164,6 +179,8 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
     frozen = module._modules.get(name)
     if frozen is None:
         w, rule = slot.oriented(held(module, name)) if use.w is None else use.w, module.recipe
+        if isinstance(rule, Probe):
+            return rule(module, slot, x, w, groups, use)
         draws = not isinstance(rule, Recipe) or may_draw(rule.forward, rule.dgrad, rule.wgrad)
     else:
         w, rule = (frozen.weight(use.expert), None) if use.w is None else (use.w, frozen.decoded_recipe)

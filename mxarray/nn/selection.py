@@ -1,9 +1,10 @@
 """Which layers of a model get which rule, and what the user is told about the rest."""
 
+import glob
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -36,13 +37,20 @@ def _patterns(option: str, patterns: Patterns) -> Sequence[str]:
     return patterns
 
 
-def _matches(option: str, patterns: Patterns, names: Sequence[str]) -> set[str]:
-    found = {p: {name for name in names if fnmatchcase(name, p)} for p in _patterns(option, patterns)}
+def _matches(option: str, patterns: Patterns, names: Collection[str]) -> set[str]:
+    found = {
+        p: {name for name in names if fnmatchcase(name, p)}
+        if glob.has_magic(p)
+        else {p}
+        if p in names
+        else set()
+        for p in _patterns(option, patterns)
+    }
     for pattern, matched in found.items():
         if not matched:
             raise ValueError(
                 f"{NAME}: {option}={pattern!r} matches none of the model's {len(names)} layers that hold a "
-                f"matrix. A pattern covers a whole name, and the first are {list(names[:8])}."
+                f"matrix. A pattern covers a whole name, and the first are {list(names)[:8]}."
             )
     return set().union(*found.values())
 
@@ -54,11 +62,15 @@ def _is_named(name: str, patterns: Iterable[str]) -> bool:
     )
 
 
+def pattern_of(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def listed(names: Iterable[str]) -> str:
     """Names that differ only in their numbers appear once, as a pattern."""
     kinds = defaultdict(list)
     for name in names:
-        kinds[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+        kinds[pattern_of(name)].append(name)
     shown = [same[0] if len(same) == 1 else kind for kind, same in kinds.items()]
     more = f" and {len(shown) - _MOST_LISTED} more" * (len(shown) > _MOST_LISTED)
     return ", ".join(shown[:_MOST_LISTED]) + more
@@ -100,17 +112,17 @@ def _rules(recipe: Rules, names: list[str]) -> dict[str, Rule | None]:
     if not isinstance(recipe, Mapping):
         projecting.check_rule(NAME, recipe)
         return dict.fromkeys(names, recipe)
-    rules: dict[str, Rule | None] = {}
+    rules, known = dict[str, Rule | None](), dict.fromkeys(names)
     for pattern, rule in recipe.items():
         if rule is not None:
             projecting.check_rule(NAME, rule)
-        matched = _matches("a key of recipe", [pattern], names)
+        matched = _matches("a key of recipe", [pattern], known)
         if matched <= rules.keys():
             raise ValueError(
                 f"{NAME}: the first pattern that matches a layer wins, and earlier ones took all that "
                 f"{pattern!r} matches. Put it before them."
             )
-        rules = dict.fromkeys(matched, rule) | rules
+        rules |= dict.fromkeys([name for name in matched if name not in rules], rule)
     return rules
 
 

@@ -1,0 +1,1 @@
+"""Rounding a weight with the help of its inputs."""
