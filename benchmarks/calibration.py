@@ -62,19 +62,16 @@ class Setting:
 
     @staticmethod
     @torch.no_grad()
-    def _predictions(model: Any, text: torch.Tensor) -> torch.Tensor:
-        return torch.log_softmax(model(text, use_cache=False).logits, -1)
+    def _predictions(model: Any, text: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.log_softmax(model(window, use_cache=False).logits, -1) for window in text.split(1)]
 
-    def divergences(self, model: Any, texts: int = 2) -> list[float]:
-        return [
-            float(
-                torch.nn.functional.kl_div(
-                    self._predictions(model, text), p, reduction="sum", log_target=True
-                )
-            )
-            / text.numel()
-            for text, p in zip(self.texts[:texts], self._exact, strict=False)
-        ]
+    def divergences(self, model: Any) -> list[float]:
+        """In nats per token, on each text."""
+        results = []
+        for text, exact in zip(self.texts, self._exact, strict=True):
+            pairs = zip(exact, self._predictions(model, text), strict=True)
+            results.append(sum(float(q.sub_(p).mul_(p.exp()).sum()) for p, q in pairs) / -text.numel())
+        return results
 
     def report(self, label: str, make: Callable[[], Any]) -> None:
         start, model = time.perf_counter(), make()

@@ -67,7 +67,7 @@ def _feedback(hessian: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Ten
 def compensated(
     weights: Sequence[torch.Tensor], starts: Sequence[QuantizedTensor], hessian: torch.Tensor, name: str
 ) -> list[QuantizedTensor]:
-    """`starts` with new codes. The weights share a `damped` Hessian, and `starts` are them rounded to nearest."""
+    """New codes for `starts`, which are the weights rounded to nearest. They share a `damped` Hessian."""
     order, feedback = _feedback(hessian, name)
     columns = grids.Columns(order)
     grid, exact = grids.grid_of(starts, columns), columns.arranged([w.float() for w in weights])

@@ -26,7 +26,7 @@ def _bits(q: QuantizedTensor) -> torch.Tensor:
 def searched(
     w: torch.Tensor, first: QuantizedTensor, quantizer: Quantizer, importance: torch.Tensor
 ) -> QuantizedTensor:
-    """The candidates are those of `scale_rule="mse"`, around the scales of `first`. `importance` is `[..., K]`."""
+    """It tries the candidates of the rule `mse` around the scales of `first`. `importance` is `[..., K]`."""
     size = w.abs().amax((-2, -1), keepdim=True).float().clamp_min(torch.finfo(torch.float32).tiny)
     weights = (importance / importance.amax(-1, keepdim=True)).sqrt()[..., None, :] / size
 

@@ -54,7 +54,7 @@ def _searcher(packed: Packed) -> Quantizer | None:
 
 
 class _Calibration:
-    """`frozen` starts out rounded to nearest, and `probed` is the float model with a collector in each layer."""
+    """`frozen` starts out rounded to nearest. `probed` is the float model, with collectors in its layers."""
 
     def __init__(self, model: torch.nn.Module, frozen: torch.nn.Module) -> None:
         self.collector = Collector()
@@ -282,5 +282,5 @@ def calibrate(
         calibration.run(calls, progress)
     for note, names in calibration.notes.items():
         if names:
-            warnings.warn(f"{_NAME}: {some_of(names)} {note}.", stacklevel=2)
+            warnings.warn(f"{_NAME}: these weights {note}: {some_of(names)}.", stacklevel=2)
     return frozen

@@ -129,7 +129,7 @@ class _Scorer(Probe):
 
 
 def _sampled_loss(generator: torch.Generator, output: Any) -> torch.Tensor:
-    """Labels are drawn from the model's own predictions, so the scores estimate the KL divergence from them."""
+    """Labels are drawn from the model's own predictions, so the scores estimate a KL divergence."""
     logits = getattr(output, "logits", output)
     if not isinstance(logits, torch.Tensor):
         raise TypeError(

@@ -75,6 +75,14 @@ class Collector(Probe):
         self.partial: set[Place] = set()
         self._last: tuple[torch.Tensor, int, Place] | None = None
 
+    def _leader(self, place: Place, x: torch.Tensor) -> Place | None:
+        if self._last is not None:
+            tensor, version, first = self._last
+            if tensor is x and version == version_of(x) and first != place:
+                return first
+        self._last = x, version_of(x), place
+        return None
+
     def __call__(
         self,
         module: torch.nn.Module,
@@ -85,15 +93,7 @@ class Collector(Probe):
         use: Use,
     ) -> torch.Tensor:
         place = module, slot.attribute
-        is_repeat = (
-            self._last is not None and self._last[0] is x and self._last[1] == version_of(x) and x.ndim > 0
-        )
-        is_repeat = is_repeat and w.ndim == 2 and use.expert is None and use.is_whole
-        leader = self._last[2] if is_repeat and self._last else None
-        if leader is None:
-            self._last = (
-                (x, version_of(x), place) if w.ndim == 2 and use.expert is None and use.is_whole else None
-            )
+        leader = self._leader(place, x) if w.ndim == 2 and use.expert is None and use.is_whole else None
         if self.is_marking:
             self.marks.setdefault(place, []).append(float(x.float().nan_to_num(0, 0, 0).abs().sum()))
             self.follows.setdefault(place, set()).add(leader)

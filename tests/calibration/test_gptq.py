@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import mxarray as mx
+from mxarray.core.torch_internals import tree_leaves
 from tests.formats.own import Powers, if4, mx6
 from tests.transforms.helpers import same
 
@@ -70,7 +71,7 @@ def test_it_takes_the_papers_steps(problem):
 def test_an_identity_hessian_rounds_to_nearest(name, rule):
     w, quantizer = torch.randn(2, 20, 100).bfloat16(), QUANTIZERS[name].replace(scale_rule=rule)
     w[0, 0], w[1, :, :32] = 0, torch.arange(32) / 4
-    same(mx.gptq(w, 3 * torch.eye(100), quantizer), quantizer(w))
+    same(*map(tree_leaves, (mx.gptq(w, 3 * torch.eye(100), quantizer), quantizer(w))))
 
 
 @every_quantizer

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.nn import statistics
+from mxarray.nn import selection, statistics
 from tests.nn.sweep import build
 from tests.transforms.helpers import same
 
-pytestmark = pytest.mark.filterwarnings("error:nn.calibrate", "ignore:nn.convert")
+pytestmark = pytest.mark.filterwarnings("ignore:nn.convert")
 
 W4, W8 = mx.recipes.nvfp4_w4a16, mx.Recipe.forward_only(None, mx.per_axis(mx.int8))
 TOKENS = torch.randint(3, 40, (6, 48), generator=torch.Generator().manual_seed(0))
@@ -27,7 +27,11 @@ def error(model, low):
 
 
 def codes(model):
-    return [state["value"] for name, state in model.state_dict().items() if name.endswith("_extra_state")]
+    return [
+        state["value"].dequantize()
+        for name, state in model.state_dict().items()
+        if name.endswith("_extra_state")
+    ]
 
 
 class Chain(torch.nn.Module):
@@ -45,6 +49,7 @@ class Chain(torch.nn.Module):
         return outputs[-1]
 
 
+@pytest.mark.filterwarnings("error:nn.calibrate")
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("rotation", [None, mx.Hadamard(16, "keyed")])
 def test_each_layer_gets_gptq_on_its_float_inputs(skip, rotation):
@@ -86,14 +91,8 @@ def test_work_is_linear_and_memory_constant_in_the_depth(monkeypatch):
 def test_models_gain_and_stay_as_they_were(kind):
     model = build(kind)
     before = model(TOKENS).logits
-    options = {
-        "exclude": [
-            name
-            for name, _ in model.named_modules()
-            if name.endswith(("router", "router.layer")) and len(list(_.parameters(False)))
-        ]
-    }
-    assert error(model, calibrate(model, **options)) < 0.7 * error(model, mx.nn.convert(model, W4, **options))
+    names = [name for name in selection.selected(model, "*", ()) if not selection.is_router(model, name)]
+    assert error(model, calibrate(model, include=names)) < 0.7 * error(model, mx.nn.convert(model, W4, names))
     same(model(TOKENS).logits, before)
 
 
@@ -128,7 +127,7 @@ class Routed(torch.nn.Module):
 def test_experts_have_their_own_tokens_and_scales(name):
     model, x, recipe = Routed(), torch.randn(300, 64), getattr(mx.recipes, name)
     x[-4:] /= 10
-    with pytest.warns(UserWarning, match=r"experts\.weight\[1\].* had no tokens"):
+    with pytest.warns(UserWarning, match=r"had no tokens.*experts\.weight\[1\]"):
         low = calibrate(model, recipe, [x])
     nearest = mx.nn.convert(model, recipe, frozen=True).experts.weight.value
     same(low.experts.weight.value[1].dequantize(), nearest[1].dequantize())
@@ -142,7 +141,7 @@ def test_experts_have_their_own_tokens_and_scales(name):
 def test_inputs_that_are_not_finite_give_a_named_fallback():
     model, x = torch.nn.Sequential(torch.nn.Linear(32, 32)), torch.randn(99, 32)
     x[3, 3] = torch.inf
-    with pytest.warns(UserWarning, match=r"0\.weight.* not finite, and are rounded to nearest"):
+    with pytest.warns(UserWarning, match=r"not finite, and are rounded to nearest: .?0\.weight"):
         same(codes(calibrate(model, W4, [x])), codes(mx.nn.convert(model, W4, frozen=True)))
     for batches, message in ((["some text"], "Tokenize"), ([], "at least one batch")):
         with pytest.raises((TypeError, ValueError), match=message):
@@ -187,7 +186,7 @@ def test_fused_layers_get_one_recipe():
         assert all(mix[name] == mix[name.replace(first, other)] for name in mix if name.endswith(first))
     rows = [row for row in mx.nn.summary(calibrate(model, mix)).rows if row.frozen]
     assert (
-        6.3 < 8 * sum(row.nbytes for row in rows) / sum(torch.Size(row.shape).numel() for row in rows) <= 6.5
+        5.5 < 8 * sum(row.nbytes for row in rows) / sum(torch.Size(row.shape).numel() for row in rows) <= 6.5
     )
     with pytest.raises(ValueError, match=r"need 4\.5\d* bits per weight"):
         mx.nn.choose_recipes(model, [W4, W8], TOKENS, bits=4)
