@@ -1,5 +1,7 @@
 """Loading a language model and choosing its layers, for `mxarray quantize` and `mxarray compare --model`."""
 
+import glob
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from mxarray.cli import checkpoint
 from mxarray.cli.arguments import CommandError
 from mxarray.nn import selection
 from mxarray.nn.weights import is_experts
+
+WINDOW = 512
 
 
 def load(option: str, name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
@@ -56,6 +60,35 @@ def layers(model: Any, include: list[str] | None, exclude: list[str], experts_fi
     if not names:
         raise CommandError("this model has no layer to quantize but its head and routers.")
     return names
+
+
+def patterns(names: list[str]) -> list[str]:
+    return [glob.escape(name) for name in names]
+
+
+def text(option: str, path: Path | None) -> str:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CommandError(f"cannot read {option} {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise CommandError(
+            f"{option} {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from error
+
+
+def token_ids(tokenizer: Any, text: str, count: int) -> torch.Tensor:
+    # Far more characters than any tokenizer needs for them, so that a long file costs no more time.
+    return torch.tensor(tokenizer(text[: 64 * count], verbose=False)["input_ids"][:count], dtype=torch.int64)
+
+
+def windows(model: Any, ids: torch.Tensor) -> list[torch.Tensor]:
+    longest = min(WINDOW, getattr(model.config, "max_position_embeddings", None) or WINDOW)
+    return [window[None] for window in ids.split(longest) if len(window) > 1]
 
 
 def without_tiles(recipe: mx.Recipe) -> mx.Recipe:

@@ -6,7 +6,6 @@ import glob
 import inspect
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,6 @@ from mxarray.cli.arguments import CommandError
 from mxarray.core.torch_internals import tree_map
 from mxarray.nn.weights import is_experts
 
-_WINDOW = 512
 _AS_LOADED = "transformers"
 AS_STORED = "as stored"
 CACHE_FORMATS = {
@@ -67,34 +65,6 @@ class _LayerCall(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
     out: torch.Tensor
-
-
-def _text(path: Path | None) -> str:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "\n".join(topics.values())
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise CommandError(f"cannot read --text {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise CommandError(
-            f"--text {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-        ) from error
-
-
-def _windows(tokenizer: Any, text: str, count: int, longest: int) -> list[torch.Tensor]:
-    # Far more characters than any tokenizer needs for them, so that a long file costs no more time.
-    ids = tokenizer(text[: 64 * count], verbose=False)["input_ids"][:count]
-    windows = [
-        window[None] for window in torch.tensor(ids, dtype=torch.int64).split(longest) if len(window) > 1
-    ]
-    if not windows:
-        raise CommandError(
-            f"predicting needs at least 2 tokens, got {len(ids)}. Give a longer --text or more --tokens."
-        )
-    return windows
 
 
 def _logits(
@@ -176,16 +146,22 @@ def _placed(model: torch.nn.Module, device: torch.device) -> tuple[torch.nn.Modu
 
 @torch.no_grad()
 def measure(options: argparse.Namespace, recipes: list[str], device: torch.device) -> Report:
-    text, dtype_name, on_cpu = _text(options.text), options.dtype or "bfloat16", device.type == "cpu"
+    text, dtype_name, on_cpu = (
+        language_model.text("--text", options.text),
+        options.dtype or "bfloat16",
+        device.type == "cpu",
+    )
     dtype, exact_name = getattr(torch, dtype_name), dtype_name if on_cpu else "float32"
     tokenizer, model = language_model.load("--model", options.model, getattr(torch, exact_name))
     from tqdm import tqdm
 
-    longest = min(_WINDOW, getattr(model.config, "max_position_embeddings", None) or _WINDOW)
-    windows, names = (
-        _windows(tokenizer, text, options.tokens or _WINDOW, longest),
-        language_model.layers(model, options.include, [], experts_first=True),
-    )
+    ids = language_model.token_ids(tokenizer, text, options.tokens or language_model.WINDOW)
+    if len(ids) < 2:
+        raise CommandError(
+            f"predicting needs at least 2 tokens, got {len(ids)}. Give a longer --text or more --tokens."
+        )
+    windows = language_model.windows(model, ids)
+    names = language_model.layers(model, options.include, [], experts_first=True)
     torch.manual_seed(0)
     stored, not_applied = checkpoint.as_stored(options.model, dtype)
     attentions, caches = (list(dict.fromkeys(given or ())) for given in (options.attention, options.kv_cache))
@@ -210,7 +186,7 @@ def measure(options: argparse.Namespace, recipes: list[str], device: torch.devic
         for recipe in recipes:
             progress.set_description(recipe)
             served = language_model.without_tiles(getattr(mx.recipes, recipe))
-            converted = mx.nn.convert(model, served, [glob.escape(name) for name in names], frozen=True)
+            converted = mx.nn.convert(model, served, language_model.patterns(names), frozen=True)
             layers = {
                 name: _layer_snr(converted.get_submodule(name), call, device, dtype)
                 for name, call in seen.items()

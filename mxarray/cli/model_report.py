@@ -63,7 +63,7 @@ def as_json(report: Report) -> Any:
     return report._asdict() | {"results": [finite(result._asdict()) for result in report.results]}
 
 
-def new_figure(path: Path) -> Any:
+def new_figure(path: Path, size: tuple[int, int] = (11, 4)) -> Any:
     """Made before the long run, so that a mistake shows at once."""
     try:
         from matplotlib.figure import Figure
@@ -71,7 +71,7 @@ def new_figure(path: Path) -> Any:
         raise CommandError("--plot needs matplotlib. Install mxarray's plot extra.") from error
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CommandError(f"--plot needs a .png, .svg or .pdf file, got {path}.")
-    return Figure(figsize=(11, 4), layout="constrained")
+    return Figure(figsize=size, layout="constrained")
 
 
 def plot(report: Report, figure: Any, path: Path) -> None:
@@ -88,7 +88,11 @@ def plot(report: Report, figure: Any, path: Path) -> None:
     layers.set(xlabel="converted layer, in model order", ylabel="SNR (dB)")
     layers.locator_params(axis="x", integer=True)
     figure.legend(loc="outside right center", frameon=False)
-    figure.suptitle(report.model, parse_math=False)
+    save(figure, report.model, path)
+
+
+def save(figure: Any, title: str, path: Path) -> None:
+    figure.suptitle(title, parse_math=False)
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:

@@ -119,9 +119,12 @@ class _Calibration:
             stages.Runner(self.probed, batches),
             dict(self.weights),
         )
+        owners = defaultdict(list)  # a layer that blocks share waits for the end
+        for each in blocks:
+            for module in each.module.modules():
+                owners[module].append(each)
         for block in progress_bar([*blocks, None], "calibrating", "block", progress):
-            inside = None if block is None else set(block.module.modules())
-            places = [place for place in left if inside is None or place[0] in inside]
+            places = [place for place in left if block is None or owners.get(place[0]) == [block]]
             if not left:
                 continue
             self._first_batch(runner, block, places)
@@ -130,11 +133,8 @@ class _Calibration:
                 runner.run(block, number)
             sharing = defaultdict(list)
             for place, statistics in self.collector.wanted.items():
-                sharing[
-                    statistics,
-                    getattr(left.pop(place).held.value, "format", None),
-                    self.weights[place].rule.forward.rhs,
-                ].append(place)
+                packed = left.pop(place).held
+                sharing[statistics, getattr(packed.value, "format", None), _searcher(packed)].append(place)
             self._set_input_scales(self.collector.wanted)
             for (statistics, *_), members in sharing.items():
                 self._round(members, statistics)

@@ -34,7 +34,7 @@ class Table(NamedTuple):
     scores: torch.Tensor
     bits: torch.Tensor
     """Of all the group's weights, with their scales."""
-    count: int
+    size: int
     """The number of weights in all groups."""
 
     def recipes(self, choices: Sequence[int]) -> dict[str, Recipe | None]:
@@ -45,19 +45,19 @@ class Table(NamedTuple):
         }
 
     def bits_per_weight(self, choices: Sequence[int]) -> float:
-        return float(self.bits[range(len(choices)), list(choices)].sum()) / self.count
+        return float(self.bits[range(len(choices)), list(choices)].sum()) / self.size
 
     def solve(self, bits: float) -> list[int]:
         """The number of each group's candidate."""
         from scipy import optimize, sparse
 
         least, (groups, options) = self.bits.amin(1, keepdim=True), self.bits.shape
-        check_budget(bits, float(least.sum()) / self.count)
+        check_budget(bits, float(least.sum()) / self.size)
         costs = self.scores - self.scores.amin(1, keepdim=True)
         # Whole bytes keep the budget exact, and the solver's tolerances need costs of a moderate size.
         extra, room = (
             (self.bits - least).flatten().numpy() / 8,
-            math.floor((bits * self.count - float(least.sum())) / 8 + 1e-6),
+            math.floor((bits * self.size - float(least.sum())) / 8 + 1e-6),
         )
         unit = max(math.gcd(*extra.astype(int).tolist()), 1)
         result = optimize.milp(
@@ -207,7 +207,7 @@ def table_of(
         sizes[weight.layer] += torch.tensor([8 * _bytes(weight, twin) for twin in twins])
     count, by_group = (
         sum(weight.held.numel() for weight in once),
-        torch.stack([sum(sizes[name] for name in group) for group in groups]),
+        torch.stack([torch.stack([sizes[name] for name in group]).sum(0) for group in groups]),
     )
     check_budget(bits, float(by_group.amin(1).sum()) / count)
     scorer, loss = _Scorer(twins), loss or functools.partial(_sampled_loss, torch.Generator().manual_seed(0))
@@ -230,7 +230,7 @@ def table_of(
         )
     # Among equal scores, fewer bits win.
     scores = torch.stack(
-        [sum(scorer.scores.get(name, 0 * sizes[name]) for name in group) for group in groups]
+        [torch.stack([scorer.scores.get(name, 0 * sizes[name]) for name in group]).sum(0) for group in groups]
     )
     return Table(
         groups,

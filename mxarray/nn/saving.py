@@ -104,14 +104,36 @@ def _observed(weight: Weight, state: Tensors, idle: list[str]) -> Tensors:
         return state
     if not is_known.any():
         raise ValueError(
-            f"{_NAME}: the static input scale of {weight.name} has never seen data. Run forward and backward "
-            "passes on the converted model in training mode before you freeze or save it, or use a recipe "
-            "without mx.Static."
+            f"{_NAME}: the static input scale of {weight.name} has never seen data. Use mx.nn.calibrate, or "
+            "train the converted model before you freeze or save it, or use a recipe without mx.Static."
         )
     idle += [f"{weight.name}[{expert}]" for expert in (~is_known).nonzero()[:, 0].tolist()]
     return {
         name: torch.where(is_known, value, value[state["scale"].argmax()]) for name, value in state.items()
     }
+
+
+def _refusal(
+    writer: Writer, weight: Weight, kind: Any, error: Inexpressible, shapes: list[Any]
+) -> ValueError:
+    other, fix = nearest(writer, kind, shapes), "Exclude the layer"
+    if other is not None:
+        fix += f", or change its recipe. The nearest that it can store is {other}"
+    return ValueError(f"{_NAME}: {weight.name} has {kind}, but {writer.name} {error}. {fix}.")
+
+
+def check_beforehand(model: torch.nn.Module, format: str, max_shard_size: int | str) -> None:
+    """Raise early what `save_pretrained` would raise for the first quantized weight's recipe."""
+    _checked_size(max_shard_size)
+    for weight in [weight for weight in weights_of(model) if _is_quantized(weight)][:1]:
+        value, recipe = exported.value_of(weight), weight.rule
+        if isinstance(value, QuantizedTensor) and isinstance(recipe, Recipe):
+            kind, shape = exported.kind_of(recipe, value), (value.shape[-2], value.shape[-1])
+            try:
+                exported.check_recipe(recipe, value)
+                WRITERS[format].check(kind, shape)
+            except Inexpressible as error:
+                raise _refusal(WRITERS[format], weight, kind, error, [shape]) from None
 
 
 def _layers(
@@ -134,13 +156,7 @@ def _layers(
             state = _observed(weight, exported.input_state(weight, kind), idle)
             layers += exported.layers(weight, value, kind, state, pieces[weight.name])
         except Inexpressible as error:
-            other = nearest(writer, kind, [shape for rule, shape in shapes if rule == recipe])
-            fix = "Exclude the layer"
-            if other is not None:
-                fix += f", or change its recipe. The nearest that it can store is {other}"
-            raise ValueError(
-                f"{_NAME}: {weight.name} has {kind}, but {writer.name} {error}. {fix}."
-            ) from None
+            raise _refusal(writer, weight, kind, error, [s for rule, s in shapes if rule == recipe]) from None
     return layers, idle
 
 

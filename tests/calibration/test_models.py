@@ -71,6 +71,16 @@ def test_each_layer_gets_gptq_on_its_float_inputs(skip, rotation):
         ).float().mean() > 0.9 and packed.tokens == (1200,)
 
 
+@pytest.mark.filterwarnings("ignore:nn.calibrate.*run again")
+def test_a_layer_that_blocks_share_sees_all_its_inputs():
+    shared = torch.nn.Linear(32, 32)
+    model = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(32, 32), shared) for _ in range(3)])
+    assert [row.tokens for row in mx.nn.summary(calibrate(model, W4, [torch.randn(50, 32)])).rows[:2]] == [
+        (50,),
+        (150,),
+    ]
+
+
 def test_work_is_linear_and_memory_constant_in_the_depth(monkeypatch):
     alive, most, calls, start = weakref.WeakSet(), [], [], statistics.Statistics.__init__
 
