@@ -23,10 +23,6 @@ def solver_device(device: torch.device) -> torch.device:
     return device if device.type in ("cpu", "cuda") else torch.device("cpu")
 
 
-def rotated(hessian: torch.Tensor, rotation: Hadamard | None, key: torch.Tensor | None) -> torch.Tensor:
-    return hessian if rotation is None else rotation(rotation(hessian, -1, None, key), -2, None, key)
-
-
 def damped(hessian: torch.Tensor, damping: torch.Tensor | float) -> torch.Tensor:
     """`[matrices, K, K]`, with a mean diagonal of `1 + damping`. One of zeros becomes the identity."""
     size = hessian.diagonal(0, -2, -1).abs().amax(-1, keepdim=True)
@@ -143,10 +139,11 @@ def gptq(
     if w.numel() == 0:
         return quantizer(w)
     values, hessian = (x.detach().to(solver_device(w.device)) for x in (w, hessian))
-    values = values if rotation is None else rotation(values.float(), -1, None, key)
-    hessian = (
-        rotated(hessian.float(), rotation, key).expand(*w.shape[:-2], -1, -1).reshape(-1, *hessian.shape[-2:])
-    )
+    hessian = hessian.float()
+    if rotation is not None:
+        values = rotation(values.float(), -1, None, key)
+        hessian = rotation(rotation(hessian, -1, None, key), -2, None, key)
+    hessian = hessian.expand(*w.shape[:-2], -1, -1).reshape(-1, *hessian.shape[-2:])
     if blank := (~hessian.any((-2, -1))).nonzero()[:, 0].tolist():
         warnings.warn(
             f"{_NAME}: the Hessians {blank} are zero, so those matrices are rounded to nearest.", stacklevel=3

@@ -74,3 +74,8 @@ def median_seconds(
             devices.synchronize(device)
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def divergence(p: torch.Tensor, q: torch.Tensor) -> float:
+    """The KL divergence of the log-probabilities `q` from `p`, summed over all tokens."""
+    return float(torch.where(p.isfinite(), p.exp() * (p - q), 0).sum())

@@ -99,7 +99,7 @@ def _scores(
     for (logits, seconds), wanted, window in zip(outputs, exact, windows, strict=True):
         q, p = logits.float().log_softmax(-1), wanted.float().log_softmax(-1)
         loss -= float(q.gather(-1, window[0, 1:, None]).sum())
-        kl += float(torch.where(p.isfinite(), p.exp() * (p - q), 0).sum())
+        kl += measures.divergence(p, q)
         total_seconds += seconds
     count = sum(window.shape[1] - 1 for window in windows)
     return loss / count, kl / count, total_seconds

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import mxarray as mx
-from mxarray.cli import language_model, model_report
+from mxarray.cli import language_model, measures, model_report
 from mxarray.cli.arguments import CommandError
 from mxarray.nn import mixing
 from mxarray.nn.batches import as_batches
@@ -53,9 +53,7 @@ class Text:
         """The bits per weight of these layers, and the divergence in nats per token."""
         total = 0.0
         for window, p in zip(self.held_out, self._exact, strict=True):
-            total += float(
-                torch.where(p.isfinite(), p.exp() * (p - self._predictions(model, window)), 0).sum()
-            )
+            total += measures.divergence(p, self._predictions(model, window))
         layers = set(names)
         rows = [
             row for row in mx.nn.summary(model).rows if layers & {row.layer, row.layer.rpartition(".")[0]}

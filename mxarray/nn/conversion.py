@@ -126,8 +126,8 @@ def _refuse_saving(*_: object, **__: object) -> NoReturn:
     )
 
 
-def install(model: torch.nn.Module, weight: Weight, value: Operand, recipe: Recipe, key: Any = None) -> None:
-    """In place, make one weight a frozen one that holds `value [..., K, N]`, rotated with `key` if at all.
+def install(model: torch.nn.Module, weight: Weight, value: Operand, recipe: Recipe) -> None:
+    """In place, make one weight a frozen one that holds `value [..., K, N]`.
 
     The weight may be on the meta device. Do this for every weight of its module.
     """
@@ -137,7 +137,7 @@ def install(model: torch.nn.Module, weight: Weight, value: Operand, recipe: Reci
     delattr(module, slot.attribute)
     setattr(module, slot.attribute, torch.nn.Parameter(stand_in))
     projecting.equip(module, slot)
-    projecting.freeze(module, slot, value, key)
+    projecting.freeze(module, slot, value)
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_saving
 

@@ -91,22 +91,21 @@ def equip(module: Any, slot: Slot, key: torch.Tensor | None = None) -> None:
         setattr(module, _attribute(name, "variables"), new.train(module.training))
 
 
-def packed(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> Packed:
-    """A parameter as its layer quantizes it now, or `value [..., K, N]`, which was rotated with `key`."""
+def packed(module: Any, slot: Slot, value: Operand | None = None) -> Packed:
+    """A parameter as its layer quantizes it now, or `value [..., K, N]`."""
     name, recipe = slot.attribute, module.recipe
     w, variables = held(module, name), variables_of(module, name)
-    if key is None and may_draw(recipe.forward):
-        key = draw_key(_stream(module, name))
+    key = draw_key(_stream(module, name)) if may_draw(recipe.forward) else None
     result = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
     if value is None:
         result.pack(w, fusing.with_shared_scale(module, None if variables is None else variables.current()))
     return result
 
 
-def freeze(module: Any, slot: Slot, value: Operand | None = None, key: torch.Tensor | None = None) -> None:
+def freeze(module: Any, slot: Slot, value: Operand | None = None) -> None:
     """Replace a parameter by what `packed` gives."""
     name = slot.attribute
-    frozen, variables = packed(module, slot, value, key), variables_of(module, name)
+    frozen, variables = packed(module, slot, value), variables_of(module, name)
     if variables is not None:
         delattr(module, _attribute(name, "variables"))
     if variables is not None and "forward_lhs" in variables.quantizers:

@@ -4,7 +4,6 @@ The files are transformers' own, with each matrix quantized where it lies. The o
 of the decoded files. `python -m tests.checkpoints.sweep [MODEL_TYPE ...]` fails if a model differs from it.
 """
 
-import collections
 import json
 import re
 import sys
@@ -15,10 +14,9 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import mxarray as mx
-from tests.nn.sweep import build, logits
+from tests.nn.sweep import logits, main
 
 WEIGHTS = {"num_bits": 8, "type": "float", "strategy": "channel"}
 GROUP = {"targets": ["Linear"], "weights": WEIGHTS}
@@ -61,22 +59,11 @@ def check(model, folder):
     return "warned" if said else "equal", " | ".join(said)
 
 
-def main(kinds):
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    counts = collections.Counter()
-    for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                model = build(kind)
-                outcome, details = ("not built", "") if model is None else check(model, Path(folder))
-            except Exception as error:
-                outcome, details = "FAILED", repr(error)
-        counts[outcome] += 1
-        print(f"{kind}: {outcome} {details}", flush=True)
-    print(dict(counts))
-    return counts["DIFFERENT"] + counts["FAILED"] > 0
+def check_in_new_folder(model):
+    with tempfile.TemporaryDirectory() as folder:
+        return check(model, Path(folder))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    transformers.logging.disable_progress_bar()
+    sys.exit(main(sys.argv[1:], check_in_new_folder, "DIFFERENT"))

@@ -167,7 +167,8 @@ def check(model):
     )
 
 
-def main(kinds):
+def main(kinds, check=check, fault="SILENT"):
+    """Prints each model's outcome. True if a check raised, or its outcome was `fault`."""
     transformers.logging.set_verbosity_error()
     counts = collections.Counter()
     for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -178,7 +179,7 @@ def main(kinds):
         counts[outcome] += 1
         print(f"{kind}: {outcome} {details}", flush=True)
     print(dict(counts))
-    return counts["SILENT"] + counts["FAILED"] > 0
+    return counts[fault] + counts["FAILED"] > 0
 
 
 if __name__ == "__main__":
