@@ -1,6 +1,7 @@
 """The immutable quantized value."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
@@ -201,6 +202,7 @@ class QuantizedTensor:
 Operand: TypeAlias = torch.Tensor | QuantizedTensor
 
 _FIELDS = (*_CHILDREN, *_STATIC, "format", "layout")
+_settings = operator.attrgetter(*_STATIC, "format", "layout")
 
 
 def _build(fields: dict[str, Any]) -> QuantizedTensor:
@@ -271,6 +273,14 @@ def assemble(
 def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
     """A copy with some fields changed, unchecked."""
     return _build({name: changes[name] if name in changes else getattr(q, name) for name in _FIELDS})
+
+
+def signature(x: Operand) -> Hashable:
+    """All of an operand but its values, its device and the sizes of its groups."""
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.dtype
+    parts = (x.data, x.scales, x.global_scale, x.zero_point, None if x.groups is None else x.groups.ends)
+    return _settings(x), *[part if part is None else (part.shape, part.stride()) for part in parts]
 
 
 def link_of(q: QuantizedTensor) -> torch.Tensor:

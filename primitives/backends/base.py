@@ -17,6 +17,9 @@ from mxarray.primitives import factors
 
 PRODUCTS = ("matmul", "requantized_matmul", "grouped_matmul")
 
+Multiply = Callable[[Operand, Operand, Groups | None], torch.Tensor]
+"""A planned product."""
+
 
 class Repertoire(NamedTuple):
     """What a backend's kernels were written for. A subclass of a listed type is not that type."""

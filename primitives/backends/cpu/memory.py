@@ -88,13 +88,18 @@ def scratch(name: str, rows: int, columns: int, dtype: torch.dtype) -> torch.Ten
     line = 64 // dtype.itemsize
     # An odd number of lines keeps the rows out of each other's cache sets.
     stride = (-(-columns // line) | 1) * line
+    return workspace(name, rows * stride, dtype).as_strided((rows, columns), (stride, 1))
+
+
+def workspace(name: str, length: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """A vector of at least this length, on a cache line, valid until this thread asks for `name` again."""
     buffer = _scratch.buffers.get((name, dtype))
-    if buffer is None or len(buffer) < rows * stride:
+    if buffer is None or buffer.numel() < length:
         with torch.inference_mode(False):  # or it could not be written outside that mode
-            buffer = empty([rows * stride], dtype)
+            buffer = empty([length], dtype)
         if buffer.nbytes <= _LARGEST_KEPT:
             _scratch.buffers[name, dtype] = buffer
-    return buffer.as_strided((rows, columns), (stride, 1))
+    return buffer
 
 
 def release_memory() -> None:

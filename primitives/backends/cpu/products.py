@@ -11,7 +11,8 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives import factors
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.cpu import bfloat16_dot, few_rows, gemm, memory, stacks
+from mxarray.primitives.backends.base import Multiply
+from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, stacks
 from mxarray.primitives.backends.cpu.panels import Panels
 
 _PANEL_ELEMENTS = 1 << 21
@@ -94,17 +95,28 @@ class _Product:
                 )
 
 
-def _without_panels(a: Operand, w: Operand, ends: list[int], dtype: torch.dtype) -> torch.Tensor | None:
-    """The product by one of the kernels for few tokens an expert, if one takes it."""
-    if not isinstance(w, QuantizedTensor) or not dtype.is_floating_point:
+def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> Multiply:
+    """The product of two matrices, or either form of a grouped product, with its kernels chosen.
+
+    It serves all operands of the same `signature`, whatever their values, routing and number of threads.
+    It holds none of these operands' memory.
+    """
+
+    def general(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
+        return matmul(a, b, None, dtype) if groups is None else grouped_matmul(a, b, groups, dtype)
+
+    return general
+
+
+def _without_panels(a: Operand, w: Operand, groups: Groups | None, dtype: torch.dtype) -> torch.Tensor | None:
+    if not isinstance(w, QuantizedTensor) or (attempt := few_tokens.plan(a, w, dtype)) is None:
         return None
-    result = bfloat16_dot.product(a, w, ends, dtype)
-    return few_rows.product(a, w, ends, dtype) if result is None else result
+    return attempt(a, w, groups)
 
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
     ends = groups.ends.tolist()
-    if b.ndim == 3 and (out := _without_panels(a, b, ends, dtype)) is not None:
+    if b.ndim == 3 and (out := _without_panels(a, b, groups, dtype)) is not None:
         return out
     spans = list(itertools.starmap(range, itertools.pairwise([0, *ends])))
     product, (height, depth) = _Product(a, b, dtype, group_count=len(spans) if b.ndim == 2 else 0), a.shape
@@ -132,7 +144,7 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
     ):
         return gemm.torch_product(a, b).contiguous()
     if b.ndim == 2 and (rows := as_one_matrix(a)) is not None:
-        sums = _without_panels(rows, b, [rows.shape[0]], dtype if bias is None else torch.float32)
+        sums = _without_panels(rows, b, None, dtype if bias is None else torch.float32)
         if sums is not None:
             return factors.finish(sums.view(*a.shape[:-1], width), None, None, bias, dtype)
     numbers = (torch.arange(math.prod(x.shape[:-2]), device="cpu").view(x.shape[:-2]) for x in (a, b))

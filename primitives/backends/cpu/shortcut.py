@@ -28,7 +28,7 @@ def _jobs(
     start, (rows, columns), spans = (*tiles.tiling, _X), geometry.scale_shape[-2:], passes.spans_of(geometry)
 
     def job(tasks: int, kernel: int, *arguments: int) -> "array.array[int]":
-        return launch.job([(kernel, arguments)], tasks, 1)
+        return launch.job([(kernel, arguments)], tasks)
 
     if fused.takes(encoding) and not encoding.has_outer:
         output = fused.Arguments(0, 0, _DATA, row_bytes, _SCALES, rows, columns, 0)

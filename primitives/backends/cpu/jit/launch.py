@@ -58,9 +58,8 @@ def _openmp() -> Callable[..., None] | None:
     return parallel
 
 
-def job(steps: Sequence[Step], tasks: int, threads: int) -> "array.array[int]":
-    # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
-    words = array.array("q", (0, tasks, 0, tasks // (8 * threads) + 1))
+def job(steps: Sequence[Step], tasks: int) -> "array.array[int]":
+    words = array.array("q", (0, tasks, 0, tasks))
     for kernel, arguments in steps:
         words.extend((kernel, 8 * len(arguments) + 16, *arguments))
     words[2] = 8 * len(words)
@@ -69,12 +68,18 @@ def job(steps: Sequence[Step], tasks: int, threads: int) -> "array.array[int]":
 
 def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
     """Run the steps, in order, on each task. `elements` sizes the job, to keep a small one on one thread."""
-    threads = torch.get_num_threads()
-    words = job(steps, tasks, threads)
-    address, work = words.buffer_info()[0], worker()
-    if min(threads, tasks, elements // _ELEMENTS_PER_THREAD) < 2:
+    run(job(steps, tasks), 0, elements)
+
+
+def run(words: "array.array[int]", start: int, elements: int) -> None:
+    """Run the job that begins at this word, which uses it up."""
+    address, work, tasks = words.buffer_info()[0] + 8 * start, worker(), words[start + 1]
+    if elements < 2 * _ELEMENTS_PER_THREAD or tasks < 2 or (threads := torch.get_num_threads()) < 2:
         work(address)
-    elif not forks.pool_may_be_dead() and (parallel := _openmp()):
+        return
+    # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
+    words[start + 3] = tasks // (8 * threads) + 1
+    if not forks.pool_may_be_dead() and (parallel := _openmp()):
         parallel(work, address, threads, 0)
     else:
         helpers = [threading.Thread(target=work, args=(address,)) for _ in range(min(threads, tasks) - 1)]
