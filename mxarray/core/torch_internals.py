@@ -48,6 +48,19 @@ def int_mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) ->
     return torch._int_mm(a, b, out=out)
 
 
+def _public_empty_on_cpu(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+try:
+    # What Inductor's code allocates with. It skips the parsing of arguments and the dispatcher.
+    empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined,unused-ignore]
+except AttributeError:
+    empty_on_cpu = _public_empty_on_cpu
+
+
 def native_library() -> ctypes.CDLL:
     """Torch's extension module, through which the libraries that it links can be reached."""
     return ctypes.CDLL(torch._C.__file__)

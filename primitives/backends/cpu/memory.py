@@ -1,45 +1,61 @@
 """Buffers. For a large one, the page faults of first use cost more than the kernel that fills it."""
 
 import contextlib
-import math
 import mmap
 import sys
 import threading
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
+from mxarray.core.torch_internals import empty_on_cpu
+
 _HUGE_PAGE = 2 << 20
+_SMALLEST_POOLED = 1 << 20
 _LARGEST_KEPT = 64 << 20
 _MOST_IDLE = 512 << 20
 # A Python built against old headers, as conda's is, lacks the name although Linux has the advice.
 _MADV_FREE: int = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else -1)
 
-# Oldest first. A finalizer may run on any thread at any time, so only single list operations touch them.
-_idle: list[mmap.mmap] = []
+
+class _Loan(weakref.ref[memoryview]):
+    """Watches the view of a block that a tensor's storage keeps alive."""
+
+    __slots__ = ("block",)
+    block: mmap.mmap
+
+
+# A loan may end on any thread at any time, so only single operations touch these containers.
+_loans: dict[int, _Loan] = {}
+_idle: list[mmap.mmap] = []  # oldest first
 # What did not fit in `_idle`. The system takes these pages back whenever it wants them.
 _offered: list[mmap.mmap] = []
 
 
-def _release(block: mmap.mmap) -> None:
-    _idle.append(block)
-    with contextlib.suppress(IndexError):
-        while sum(map(len, _idle[:])) > _MOST_IDLE:
-            surplus = _idle.pop(0 if len(block) <= _MOST_IDLE else -1)
-            with contextlib.suppress(AttributeError, OSError):  # a system without this advice unmaps it
-                surplus.madvise(_MADV_FREE)
-                _offered.append(surplus)
+def _release(loan: _Loan) -> None:
+    del _loans[id(loan)]
+    _idle.append(loan.block)
+    while sum(map(len, _idle[:])) > _MOST_IDLE:
+        try:
+            surplus = _idle.pop(0 if len(loan.block) <= _MOST_IDLE else -1)
+        except IndexError:  # another thread emptied it
+            return
+        with contextlib.suppress(AttributeError, OSError):  # a system without this advice unmaps it
+            surplus.madvise(_MADV_FREE)
+            _offered.append(surplus)
 
 
 def _block(size: int) -> mmap.mmap:
+    largest = size + size // 4
     for pool in (_idle, _offered):
         for block in pool[::-1]:
-            if size <= len(block) <= size + size // 4:
-                with contextlib.suppress(ValueError):  # another thread took it
+            if size <= len(block) <= largest:
+                try:
                     pool.remove(block)
-                    return block
+                except ValueError:  # another thread took it
+                    continue
+                return block
     _offered.clear()  # so that they never add to the peak
     block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -49,18 +65,20 @@ def _block(size: int) -> mmap.mmap:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """`torch.empty`. A large one reuses the memory of a result that has been freed."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE // 2:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+    shape, count = tuple(shape), 1
+    strides: tuple[int, ...] = ()
+    for length in shape[::-1]:
+        strides = (count,) + strides  # noqa: RUF005 (unpacking takes twice as long)
+        count *= length or 1
+    size = count * dtype.itemsize
+    if size < _SMALLEST_POOLED or 0 in shape:
+        return empty_on_cpu(shape, strides, dtype)
     block = _block(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
-    owner = np.frombuffer(block, np.uint8, size)  # the storage keeps it alive
-    weakref.finalize(owner, _release, block).atexit = False
-    # Not a view of the byte tensor, since autograd treats views specially.
-    return (
-        torch.empty(0, dtype=dtype, device="cpu")
-        .set_(torch.from_numpy(owner).untyped_storage())
-        .resize_(shape)
-    )
+    owner = memoryview(block)
+    loan = _Loan(owner, _release)
+    loan.block, _loans[id(loan)] = block, loan
+    # Not a view of the flat tensor, since autograd treats views specially.
+    return torch.frombuffer(owner, dtype=dtype, count=count).as_strided_(shape, strides)
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -17,7 +17,8 @@ from mxarray.primitives.backends.cpu.jit.vector import I64
 Step = tuple[int, Sequence[int]]
 """A kernel's address and its arguments."""
 
-_ELEMENTS_PER_THREAD = 1 << 16
+# Entering the pool takes a few microseconds, in which the fastest kernels get through this many elements.
+_SMALLEST_SHARED = 1 << 17
 
 
 def worker_source() -> str:
@@ -73,10 +74,15 @@ def launch(steps: Sequence[Step], tasks: int, elements: int) -> None:
 
 def run(words: "array.array[int]", start: int, elements: int) -> None:
     """Run the job that begins at this word, which uses it up."""
-    address, work, tasks = words.buffer_info()[0] + 8 * start, worker(), words[start + 1]
-    if elements < 2 * _ELEMENTS_PER_THREAD or tasks < 2 or (threads := torch.get_num_threads()) < 2:
-        work(address)
+    address = words.buffer_info()[0] + 8 * start
+    if (
+        elements < _SMALLEST_SHARED
+        or (tasks := words[start + 1]) < 2
+        or (threads := torch.get_num_threads()) < 2
+    ):
+        worker()(address)
         return
+    work = worker()
     # Runs of neighbouring tasks let a kernel prefetch its next task, and still even out the load.
     words[start + 3] = tasks // (8 * threads) + 1
     if not forks.pool_may_be_dead() and (parallel := _openmp()):
