@@ -73,10 +73,6 @@ def quantize_with_amax(
     return _assembled(context, x, groups, request.encoding, iter(tensors)), amax
 
 
-def shortcut(x: torch.Tensor, encoding: Encoding) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-    return _QUANTIZE.context(x, None, encodings=(encoding,)).backend.shortcut(x, encoding)
-
-
 def _with_given(request: Request, function: Callable[[torch.Tensor], torch.Tensor]) -> Request:
     """`request` with its given parts changed as the axes of the input are."""
     names = ["scale", "zero_point", *["global_scale"] * (request.encoding.format.outer_extent != WHOLE)]

@@ -71,6 +71,15 @@ def wrap_ends(ends: torch.Tensor) -> Groups:
     return groups
 
 
+def count_of(groups: Groups | None) -> int | None:
+    return None if groups is None else groups.ends.shape[-1]
+
+
+def placeholder(count: int) -> Groups:
+    """Groups without sizes, for a plan to keep."""
+    return wrap_ends(torch.empty(count, dtype=torch.int64, device="meta"))
+
+
 def equal_groups(count: int, rows: int, device: torch.device) -> Groups:
     """`count` groups of `rows` rows each."""
     return wrap_ends(torch.arange(1, count + 1, device=device) * rows)
@@ -78,6 +87,8 @@ def equal_groups(count: int, rows: int, device: torch.device) -> Groups:
 
 def check_ends(operation: str, ends: list[int], rows: int | None = None) -> None:
     """Refuse negative counts, and counts that sum to more than `rows`."""
+    if ends == sorted(ends) and ends[0] >= 0 and (rows is None or ends[-1] <= rows):
+        return
     for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
         if end - start < -(2**63):
             raise ValueError(f"{operation}: the sum of the counts overflows 64 bits at group {index}.")

@@ -22,7 +22,7 @@ _CHILDREN = (*_PARTS, "groups", "_link")
 _STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding", "_device_tiles", "_vectors")
 
 
-@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False)
+@attrs.frozen(init=False, eq=False, repr=False, getstate_setstate=False, slots=False)
 class QuantizedTensor:
     """Codes, their scales, and what is needed to read them. A pytree, not a tensor subclass.
 
@@ -212,24 +212,6 @@ def _build(fields: dict[str, Any]) -> QuantizedTensor:
     return q
 
 
-def refiller(model: QuantizedTensor) -> Callable[..., QuantizedTensor]:
-    """A quick way to many values like `model`, from their data, scales and global scale. Eager only."""
-    setters = [getattr(QuantizedTensor, name).__set__ for name in _FIELDS]
-    set_data, set_scales, set_global_scale = setters[:3]
-    others = [(setter, getattr(model, name)) for setter, name in zip(setters[3:], _FIELDS[3:], strict=True)]
-
-    def build(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None) -> QuantizedTensor:
-        q = object.__new__(QuantizedTensor)
-        set_data(q, data)
-        set_scales(q, scales)
-        set_global_scale(q, global_scale)
-        for setter, value in others:
-            setter(q, value)
-        return q
-
-    return build
-
-
 class Shaped(Protocol):
     @property
     def shape(self) -> torch.Size: ...
@@ -270,9 +252,36 @@ def assemble(
     )
 
 
+def refiller(
+    source: Shaped, format: "Format", axis: int, scale_layout: str = "plain"
+) -> Callable[..., QuantizedTensor]:
+    """A quick `assemble` for many matrices like `source`, from their parts and groups. Eager only."""
+    nothing: Any = None
+    model = vars(assemble(nothing, nothing, format, axis, source, None, scale_layout))
+
+    def build(
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | None,
+        zero_point: torch.Tensor | None,
+        groups: Groups | None,
+    ) -> QuantizedTensor:
+        q = object.__new__(QuantizedTensor)
+        q.__dict__.update(
+            model, data=data, scales=scales, global_scale=global_scale, zero_point=zero_point, groups=groups
+        )
+        return q
+
+    return build
+
+
 def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
     """A copy with some fields changed, unchecked."""
-    return _build({name: changes[name] if name in changes else getattr(q, name) for name in _FIELDS})
+    if torch.compiler.is_dynamo_compiling():
+        return _build({name: changes[name] if name in changes else getattr(q, name) for name in _FIELDS})
+    copy = object.__new__(QuantizedTensor)
+    copy.__dict__.update(q.__dict__, **changes)
+    return copy
 
 
 def signature(x: Operand) -> Hashable:

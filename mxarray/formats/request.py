@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import attrs
 import torch
 
+from mxarray.core.record import Record
 from mxarray.core.torch_internals import register_node
 
 if TYPE_CHECKING:
@@ -112,6 +113,14 @@ class Request:
             0 if self.rotation is None else self.rotation.size,
             self.global_scale is not None,
         )
+
+    @functools.cached_property
+    def signature(self) -> Hashable | None:
+        """All but the values of its tensors. None if the quantizer is a function, which has no plan."""
+        if not isinstance(self.quantizer, Record):
+            return None
+        given = self.scale is None, self.zero_point is None, self.global_scale is None, self.smooth is None
+        return self.quantizer._key, self.axis, self.rotation and self.rotation._key, self.transposed, given
 
     def signs(self, device: torch.device) -> torch.Tensor | None:
         return None if self.rotation is None else self.rotation.sign_vector(self.rotation_key, device)

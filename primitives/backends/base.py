@@ -17,6 +17,9 @@ from mxarray.primitives import factors
 
 PRODUCTS = ("matmul", "requantized_matmul", "grouped_matmul")
 
+Quantize = Callable[[torch.Tensor, Groups | None, Sequence[Request]], list[QuantizedTensor]]
+"""A planned quantization."""
+
 Multiply = Callable[[Operand, Operand, Groups | None], torch.Tensor]
 """A planned product."""
 
@@ -111,10 +114,20 @@ class Backend(ABC):
         """See `primitives/quantize_gradients.py`. A backend that refuses it need not have this."""
         raise NotImplementedError
 
-    def shortcut(
-        self, like: torch.Tensor, encoding: Encoding
-    ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-        """A function that quantizes contiguous tensors of this shape and dtype with all planning done."""
+    def plan_quantize(
+        self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+    ) -> Quantize | None:
+        """`quantize` with all planning done, or None if every call must be checked and chosen anew.
+
+        It serves all calls of the same signatures, whatever their values, routing and number of threads.
+        It holds none of these arguments' memory.
+        """
+        return None
+
+    def plan_product(
+        self, a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype
+    ) -> Multiply | None:
+        """The same for the `matmul` of two matrices without a bias, or with groups for `grouped_matmul`."""
         return None
 
     def rotate(

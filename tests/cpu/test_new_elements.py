@@ -7,8 +7,7 @@ import torch
 
 import mxarray as mx
 from mxarray.core.tensor import parts_of
-from mxarray.formats import Request
-from mxarray.primitives.backends.cpu import gemm, memory, shortcut
+from mxarray.primitives.backends.cpu import gemm, memory
 from mxarray.primitives.backends.cpu.kernels import bfloat16_dot, codes, few_rows, lanes16
 from tests.cpu import agreement
 from tests.cpu.test_kernels import fenced
@@ -115,11 +114,11 @@ def test_bytes_equal_the_reference(quantizer, axis):
     ],
     ids=str,
 )
-def test_the_plan_for_small_tensors(format):
+def test_scales_that_a_kernel_chooses(format):
     x = awkward((2, 70, 77), torch.bfloat16)
     with mx.backend("reference"):
         expected = mx.quantize(x, format)
-    assert_same_bytes(shortcut.plan(x, Request(mx.Quantizer(format)).encoding)(x), expected)
+    assert_same_bytes(mx.quantize(x, format), expected)
 
 
 @pytest.mark.parametrize("at_end", [True, False])

@@ -3,8 +3,7 @@
 Given scales and clipping have a rule of their own, in `scale_gradients.py`.
 """
 
-import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.keys import check_key, required_key
 from mxarray.core.tensor import QuantizedTensor, evolve
-from mxarray.core.torch_internals import is_plain_memory, is_tracked
 from mxarray.core.validation import check_axis, check_quantized
 from mxarray.formats import Format, Quantizer, Request
 from mxarray.formats.hadamard import check_rotation
@@ -24,15 +22,11 @@ from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import given
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed
-from mxarray.primitives.backends import selection
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.rules import scale_gradients
 from mxarray.transforms.tracing import traceable
-
-_SMALL, _MOST_SHORTCUTS = 1 << 16, 512
-_SHORTCUTS: dict[Hashable, Callable[[torch.Tensor], QuantizedTensor] | None] = {}
 
 
 def as_request(request: Request | Sequence[Any], ndim: int) -> Request:
@@ -69,27 +63,6 @@ def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, re
         request = request.replace(quantizer=quantizer.replace(scale_rule=None), scale=scale)
     check_axis("quantize", quantizer.format, request.axis, request.encoding.has_global_scale)
     return request
-
-
-def shortcut(
-    x: torch.Tensor, axis: int, what: Format | Quantizer, rule: str | ScaleRule | None, rounding: str
-) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-    """A plan that is kept for a small, plain, untracked tensor."""
-    if not (type(axis) is int and type(rounding) is str and (rule is None or type(rule) is str)):
-        return None
-    if not is_plain_memory(x) or x.numel() > _SMALL or is_tracked(x):
-        return None
-    case = x.shape, x.dtype, axis, what._key, rule, rounding, selection.choice.value
-    with contextlib.suppress(KeyError):
-        return _SHORTCUTS[case]
-    check_float_tensor("quantize", "x", x)
-    quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
-    encoding = Request(quantizer, negative_axis("quantize", axis, x.ndim)).encoding
-    check_axis("quantize", encoding.format, encoding.axis, encoding.has_global_scale)
-    if len(_SHORTCUTS) >= _MOST_SHORTCUTS:
-        _SHORTCUTS.clear()
-    plan = _SHORTCUTS[case] = None if quantizer.needs_key else quantize_primitive.shortcut(x, encoding)
-    return plan
 
 
 def run_requests(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[QuantizedTensor]:
@@ -130,16 +103,6 @@ def quantize(
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
-    is_usual = groups is None and key is None and target_max is None and symmetric is None and prescale == 1
-    is_usual = is_usual and scale_max is None and scale is None and zero_point is None and smooth is None
-    if (
-        is_usual
-        and global_scale is None
-        and gradient == "straight"
-        and type(format) is Format
-        and (run := shortcut(x, axis, format, scale_rule, rounding))
-    ):
-        return run(x)
     check_float_tensor("quantize", "x", x)
     check_choice("quantize", "gradient", gradient, ("straight", "clipped"))
     if scale is None and zero_point is not None:

@@ -15,7 +15,7 @@ from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.matmul import blocked_axes
 from mxarray.transforms.autograd import is_wanted, straight_through
 from mxarray.transforms.replay import is_replaying
-from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, run_requests, shortcut
+from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, run_requests
 from mxarray.transforms.tracing import traceable
 
 
@@ -37,9 +37,6 @@ class Prequantized(abc.ABC):
 def call_quantizer(
     quantizer: Quantizer, x: torch.Tensor, axis: int, groups: Groups | None, key: torch.Tensor | None
 ) -> QuantizedTensor:
-    eager_and_plain = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
-    if eager_and_plain and (run := shortcut(x, axis, quantizer, quantizer.scale_rule, quantizer.rounding)):
-        return run(x)
     result: QuantizedTensor = quantize_many(x, [(quantizer, axis, key)], groups=groups)[0]
     return result
 

@@ -1,16 +1,17 @@
 """Vectorised, threaded kernels, generated from the format record. Their bytes equal the reference's."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from mxarray.core.groups import Groups
+from mxarray.core.groups import Groups, count_of
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats.request import Encoding, Request
-from mxarray.primitives import factors
+from mxarray.formats.request import Request
+from mxarray.primitives import factors, plans
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.base import Backend
+from mxarray.primitives.backends.base import Backend, Multiply
 from mxarray.primitives.backends.cpu import (
     adamw,
     attention,
@@ -19,7 +20,6 @@ from mxarray.primitives.backends.cpu import (
     refusals,
     rotate,
     routes,
-    shortcut,
 )
 from mxarray.primitives.backends.cpu.jit import compiler
 
@@ -49,26 +49,19 @@ class Cpu(Backend):
     def quantize(
         self, x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
     ) -> list[QuantizedTensor]:
-        taken = [routes.quantizer(request.encoding) for request in requests]
-        shares: dict[routes.Quantize, list[Request]] = {}
-        for route, request in zip(taken, requests, strict=True):
-            shares.setdefault(route, []).append(request)
-        results = {route: route(x, groups, share) for route, share in shares.items()}
-        return [results[route].pop(0) for route in taken]
+        signature = x.shape, x.dtype, count_of(groups), *[request.signature for request in requests]
+        return plans.find(routes.plan, signature, x, groups, requests)(x, groups, requests)
+
+    plan_quantize = staticmethod(routes.plan)
 
     def quantize_with_amax(
         self, x: torch.Tensor, groups: Groups | None, request: Request
     ) -> tuple[QuantizedTensor, torch.Tensor]:
         if x.numel() == 0:
             return super().quantize_with_amax(x, groups, request)
-        if (route := routes.quantizer(request.encoding)) is quantize.quantize:
+        if routes.planner(request.encoding) is quantize.plan:
             return quantize.quantize_with_amax(x, groups, request)
-        return route(x, groups, [request])[0], quantize.amax(x, groups)
-
-    def shortcut(
-        self, like: torch.Tensor, encoding: Encoding
-    ) -> Callable[[torch.Tensor], QuantizedTensor] | None:
-        return shortcut.plan(like, encoding) if routes.quantizer(encoding) is quantize.quantize else None
+        return self.quantize(x, groups, [request])[0], quantize.amax(x, groups)
 
     def quantize_gradients(
         self, x: torch.Tensor, q: QuantizedTensor, cotangent: torch.Tensor, wanted: tuple[str, ...]
@@ -86,6 +79,17 @@ class Cpu(Backend):
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return routes.dequantize(q, dtype)
+
+    def plan_product(
+        self, a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype
+    ) -> Multiply | None:
+        primitive = "matmul" if groups is None else "grouped_matmul"
+        if routes.is_general(primitive, a) and routes.is_general(primitive, b):
+            return products.plan(a, b, groups, dtype)
+        return functools.partial(self._product, dtype)
+
+    def _product(self, dtype: torch.dtype, a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
+        return self.matmul(a, b, None, dtype) if groups is None else self.grouped_matmul(a, b, groups, dtype)
 
     def matmul(self, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         if not (routes.is_general("matmul", a) and routes.is_general("matmul", b)):

@@ -1,21 +1,24 @@
 """Runs the kernels of HiF4 and dual-level MXFP4."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from mxarray.core import noise
+from mxarray.core import packing
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor, assemble, geometry, part_types, parts_of
+from mxarray.core.tensor import QuantizedTensor, geometry, part_types, refiller
 from mxarray.core.torch_internals import materialized
-from mxarray.formats import hif4, mxfp4_dual
+from mxarray.formats import Format, hif4, mxfp4_dual
 from mxarray.formats.request import GIVEN, Encoding, Request
 from mxarray.primitives import layouts
-from mxarray.primitives.axes import smoothed
-from mxarray.primitives.backends.cpu import memory, passes, pieces, rotate
+from mxarray.primitives.backends.base import Quantize
+from mxarray.primitives.backends.cpu import memory, pieces
 from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.jit.script import Frame
 from mxarray.primitives.backends.cpu.kernels import hierarchies as kernels
+from mxarray.primitives.backends.cpu.passes import GROUPS, Passes, Step
+from mxarray.primitives.backends.cpu.sources import Source
 
 
 def takes(encoding: Encoding) -> bool:
@@ -27,64 +30,56 @@ def decodes(q: QuantizedTensor) -> bool:
     return q.format == (hif4 if q.global_scale is None else mxfp4_dual)
 
 
-class _Operands:
-    """A float tensor and its plain quantized form. It holds what a kernel's arguments point to."""
-
-    def __init__(self, x: torch.Tensor, q: QuantizedTensor) -> None:
-        self.q, self._x, whole = q, x, geometry(q)
-        self._parts = {name: materialized(part) for name, part in parts_of(q).items()}
-        self._blocks = passes.Grid(whole)
-        self._units = self._blocks if q.global_scale is None else passes.Grid(whole.outer)
-
-    def step(self, kernel: int, *seeds: int) -> passes.Step:
-        data, unit = self._parts["data"], kernels.unit_of(self.q.format)
-        scales = (memory.address(self._parts.get(name)) for name in ("scales", "global_scale"))
-        own = kernels.Arguments(data.data_ptr(), data.shape[-1], *scales)
-        arguments = (self._x.data_ptr(), *self._blocks.arguments, *self._units.arguments, *own, *seeds)
-        height, width = (None, unit) if self.q.axis == -1 else (unit, 1)
-        return passes.Step(height, width, lambda tiling, _: (kernel, (*tiling, *arguments)))
+def _step(
+    passes: Passes, kernel: int, cover: Geometry, format: Format, x: int, parts: Sequence[int], *seeds: int
+) -> Step:
+    """`parts` are the addresses of the codes, the scales and the global scales."""
+    width, unit = packing.packed_length(cover.shape[-1], format.element.storage_bits), kernels.unit_of(format)
+    blocks = passes.grid(cover)
+    units = blocks if format.outer is None else passes.grid(cover.outer)
+    arguments = (x, *blocks, *units, *kernels.Arguments(parts[0], width, *parts[1:]), *seeds)
+    height, width = (None, unit) if cover.axis == -1 else (unit, 1)
+    return Step(height, width, lambda tiling, _: (kernel, (*tiling, *arguments)))
 
 
-def _blank(
-    x: torch.Tensor, ends: list[int] | None, groups: Groups | None, encoding: Encoding
-) -> QuantizedTensor:
-    """Zero wherever the kernels do not write."""
-    format, axis = encoding.format, encoding.axis
-    types = part_types(format, Geometry(x.shape, format, axis, groups), "plain")
-    names = ["data", "scales", *["global_scale"] * encoding.has_outer]
-    parts = {name: memory.empty(types[name].shape, types[name].dtype) for name in names}
-    if ends:
-        for name, part in parts.items():
-            (part[..., ends[-1] :, :] if name == "data" else part).zero_()
-    return assemble(format=format, axis=axis, source=x, groups=groups, scale_layout="plain", **parts)
+def _planned(
+    passes: Passes, groups: Groups | None, number: int, like: Request
+) -> tuple[list[Step], Callable[[Frame], QuantizedTensor]]:
+    source, encoding, format = Source(passes, number, like), like.encoding, like.encoding.format
+    cover = Geometry(passes.shape, format, like.axis, groups)
+    types = part_types(format, cover, "plain")
+    blank = passes.empty if groups is None else passes.zeros  # the kernels skip the gaps between groups
+    data, scales = passes.by_rows(types["data"].shape[-1], torch.uint8), blank(*types["scales"][::-1])
+    outer = blank(*types["global_scale"][::-1]) if encoding.has_outer else None
+    kernel = compiler.kernel(kernels.quantize_source, encoding, source.dtype)
+    parts = data.word, scales.word, 0 if outer is None else outer.word
+    step = _step(passes, kernel, cover, format, source.x.word, parts, *source.seeds)
+    build = refiller(passes, format, like.axis)
+    return [*source.steps, step], lambda frame: build(
+        frame[data], frame[scales], outer and frame[outer], None, frame[GROUPS]
+    )
 
 
-def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
+def plan(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Quantize:
     if x.numel() == 0:
-        return pieces.quantize(x, groups, requests)
-    x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    operands, steps = [], []
-    for request in requests:
-        source, encoding = materialized(smoothed(x, groups, request.smooth)), request.encoding
-        if (signs := request.signs(x.device)) is not None:
-            source, rotation = rotate.planned(source, signs, encoding.axis, False)
-            steps.append(rotation)
-        seeds = (0, 0) if request.key is None else noise.seeds(*request.key.tolist())
-        operands.append(_Operands(source, _blank(x, ends, groups, encoding)))
-        steps.append(
-            operands[-1].step(compiler.kernel(kernels.quantize_source, encoding, source.dtype), *seeds)
-        )
-    passes.run(x, ends, steps)
-    return [each.q for each in operands]
+        return pieces.quantize
+    passes = Passes(x, groups)
+    steps, values = zip(*[_planned(passes, groups, *each) for each in enumerate(requests)], strict=True)
+    passes.add([step for own in steps for step in own])
+    return passes.giving(values)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    out, ends = memory.empty(q.shape, dtype), None if q.groups is None else q.groups.ends.tolist()
+    out = memory.empty(q.shape, dtype)
     if out.numel():
-        operands = _Operands(out, layouts.plain(q))
-        passes.run(
-            out, ends, [operands.step(compiler.kernel(kernels.decode_source, q.format, q.axis, dtype))]
+        passes, q = Passes(out, q.groups), layouts.plain(q)
+        parts = [None if part is None else materialized(part) for part in (q.data, q.scales, q.global_scale)]
+        kernel, addresses = (
+            compiler.kernel(kernels.decode_source, q.format, q.axis, dtype),
+            map(memory.address, parts),
         )
-    if ends:
-        out[..., ends[-1] :, :] = 0
+        passes.add([_step(passes, kernel, geometry(q), q.format, out.data_ptr(), [*addresses])])
+        passes.run(out, q.groups)
+    if q.groups is not None:
+        out[..., int(q.groups.ends[-1]) :, :] = 0
     return out

@@ -1,11 +1,12 @@
 """Buffers. For a large one, the page faults of first use cost more than the kernel that fills it."""
 
 import contextlib
+import functools
 import mmap
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -63,17 +64,25 @@ def _block(size: int) -> mmap.mmap:
     return block
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty`. A large one reuses the memory of a result that has been freed."""
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """A function that does what `empty` does, with the layout worked out."""
     shape, count = tuple(shape), 1
     strides: tuple[int, ...] = ()
     for length in shape[::-1]:
         strides = (count,) + strides  # noqa: RUF005 (unpacking takes twice as long)
         count *= length or 1
-    size = count * dtype.itemsize
-    if size < _SMALLEST_POOLED or 0 in shape:
-        return empty_on_cpu(shape, strides, dtype)
-    block = _block(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    if count * dtype.itemsize < _SMALLEST_POOLED or 0 in shape:
+        return functools.partial(empty_on_cpu, shape, strides, dtype)
+    return functools.partial(_pooled, shape, strides, dtype, count)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty`. A large one reuses the memory of a result that has been freed."""
+    return allocator(shape, dtype)()
+
+
+def _pooled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, count: int) -> torch.Tensor:
+    block = _block(-(-count * dtype.itemsize // _HUGE_PAGE) * _HUGE_PAGE)
     owner = memoryview(block)
     loan = _Loan(owner, _release)
     loan.block, _loans[id(loan)] = block, loan

@@ -1,19 +1,29 @@
-"""Runs kernels over the tiles of a float tensor, several on each tile while it is in cache."""
+"""Plans passes over the tiles of a float tensor, with several kernels on each tile while it is in cache."""
 
 import array
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from mxarray.core.geometry import Geometry
+from mxarray.core.groups import Groups
+from mxarray.core.row_indices import Span
+from mxarray.core.torch_internals import materialized
 from mxarray.primitives.backends.cpu import memory
-from mxarray.primitives.backends.cpu.jit import launch
+from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.jit.program import Job
+from mxarray.primitives.backends.cpu.jit.script import Frame, Script, Slot
+from mxarray.primitives.backends.cpu.kernels import rows as row_kernels
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleGrid, Spans, Tiling
 
+T = TypeVar("T")
+
 _TASK_BYTES = 128 << 10
+
+SOURCE, GROUPS, DETAILS = map(Slot, range(3))
+"""The inputs of a run: the tensor, its groups, and whatever else the steps need."""
 
 
 class Step(NamedTuple):
@@ -30,7 +40,7 @@ def spans_of(geometry: Geometry) -> Spans:
 
 
 class Grid:
-    """The `ScaleGrid` of a geometry, with the index that it points to."""
+    """The `ScaleGrid` of a geometry for one call, with the index that it points to."""
 
     def __init__(self, geometry: Geometry) -> None:
         self._index = None if geometry.split is None else geometry.index_along(-2, torch.device("cpu"))
@@ -38,50 +48,100 @@ class Grid:
         self.arguments = ScaleGrid(rows, columns, memory.address(self._index))
 
 
-def _bands(rows: int, height: int, ends: list[int] | None) -> "array.array[int]":
-    """The first and end row of each block of `height` rows. A scale row that no group uses has none."""
-    count = -(-rows // height) if ends is None else rows // height + len(ends)
-    bands = array.array("q", bytes(16 * count))
-    for group, (start, end) in enumerate(itertools.pairwise([0, *(ends or [rows])])):
-        first, edges = 2 * (start // height + group), array.array("q", [*range(start, end, height), end])
-        last = first + 2 * (len(edges) - 1)
-        bands[first:last:2], bands[first + 1 : last : 2] = edges[:-1], edges[1:]
-    return bands
+class Passes(Script):
+    """For any tensor with the signature of `like`, under any routing into this many groups."""
 
+    def __init__(self, like: torch.Tensor, groups: Groups | None) -> None:
+        super().__init__(3)
+        self.shape, self.dtype = like.shape, like.dtype
+        self.x = self.tensor(lambda frame: materialized(frame[SOURCE]))
+        self._split, self._bands, self._indices = None, dict[int, int](), dict[Span, int]()
+        if groups is not None:
+            ends = self.tensor(lambda frame: materialized(frame[GROUPS].ends))
+            self._split = row_kernels.Split(ends.word, len(groups), self.shape[-2])
+        self._setup: list[launch.Step] = []
 
-class Tiles:
-    """The tasks of one pass over `x`, with the table of bands that `tiling` points to."""
+    def _before(self, kernel: int, out: Slot, *arguments: int) -> int:
+        """Have a kernel of `kernels/rows.py` run before the next launch."""
+        assert self._split is not None
+        self._setup.append((kernel, (*self._split, out.word, *arguments)))
+        return out.word
 
-    def __init__(self, x: torch.Tensor, ends: list[int] | None, height: int | None, unit: int) -> None:
-        rows, columns = x.shape[-2:]
-        self.height = height = height or max(1, _TASK_BYTES // (columns * x.itemsize))
+    def add_job(self, job: Job) -> None:
+        if self._setup:
+            super().add_job(Job(self._setup, 1, 0))
+            self._setup = []
+        super().add_job(job)
+
+    def by_rows(self, width: int, dtype: torch.dtype) -> Slot:
+        """A buffer with a row for each of the tensor's. Those past the last group are zero."""
+        buffer = self.empty((*self.shape[:-1], width), dtype)
+        if self._split is not None:
+            kernel = compiler.kernel(row_kernels.clear_source)
+            self._before(kernel, buffer, math.prod(self.shape[:-2]), width * dtype.itemsize)
+        return buffer
+
+    def grid(self, geometry: Geometry) -> ScaleGrid:
+        rows, columns = geometry.scale_shape[-2:]
+        if geometry.split is None:
+            return ScaleGrid(rows, columns, 0)
+        if (span := geometry.spans[-2]) not in self._indices:
+            kernel = compiler.kernel(row_kernels.index_source, span)
+            self._indices[span] = self._before(kernel, self.empty(self.shape[-2:-1], torch.int64))
+        return ScaleGrid(rows, columns, self._indices[span])
+
+    def bands(self, height: int) -> tuple[int, int]:
+        """The address of the bands of this height, and their count. A scale row in no group has no rows."""
+        rows = self.shape[-2]
+        count = -(-rows // height) if self._split is None else rows // height + self._split.groups
+        if height not in self._bands and self._split is None:
+            table = array.array("q", bytes(16 * count))
+            table[0::2] = array.array("q", range(0, rows, height))
+            table[1::2] = array.array("q", [*range(height, rows, height), rows][:count])
+            self.keep(table)
+            self._bands[height] = table.buffer_info()[0]
+        elif height not in self._bands:
+            kernel = compiler.kernel(row_kernels.bands_source)
+            self._bands[height] = self._before(kernel, self.empty((count, 2), torch.int64), height)
+        return self._bands[height], count
+
+    def add_tiles(self, steps: Sequence[launch.Step], tiling: Tiling) -> None:
+        tasks = math.prod(self.shape[:-2]) * tiling.band_count * tiling.strip_count
+        self.add_job(Job(steps, tasks, self.shape.numel()))
+
+    def _one_pass(self, steps: Sequence[Step], height: int | None) -> None:
+        (rows, columns), size = self.shape[-2:], self.dtype.itemsize
+        height = height or max(1, _TASK_BYTES // (columns * size))
         narrowest = 1024 if height <= 64 else PIECE  # a tall tile leaves the cache anyway, so read long rows
-        strip, unit = (
-            max(_TASK_BYTES // (min(height, rows or 1) * x.itemsize), narrowest),
-            math.lcm(LANES, unit),
-        )
+        strip = max(_TASK_BYTES // (min(height, rows or 1) * size), narrowest)
+        unit = math.lcm(LANES, *[step.unit for step in steps])
         strip = min(-(-strip // unit) * unit, columns)
-        self._bands = bands = _bands(rows, height, ends)
-        self.tiling = Tiling(
-            rows, columns, bands.buffer_info()[0], len(bands) // 2, strip, -(-columns // strip)
-        )
-        self.count = math.prod(x.shape[:-2]) * self.tiling.band_count * self.tiling.strip_count
+        tiling = Tiling(rows, columns, *self.bands(height), strip, -(-columns // strip))
+        self.add_tiles([step.bind(tiling, height) for step in steps], tiling)
 
+    def add(self, steps: Sequence[Step]) -> None:
+        """Have the steps run in order. Neighbours that agree on the bands share one pass over memory."""
+        together: list[Step] = []
+        height = None
+        for step in steps:
+            if height and step.height not in (None, height):
+                self._one_pass(together, height)
+                together = []
+            together.append(step)
+            height = step.height or height
+        if together:
+            self._one_pass(together, height)
 
-def _one_pass(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step], height: int | None) -> None:
-    tiles = Tiles(x, ends, height, math.lcm(*[step.unit for step in steps]))
-    launch.launch([step.bind(tiles.tiling, tiles.height) for step in steps], tiles.count, x.numel())
+    def giving(self, values: Sequence[Callable[[Frame], T]]) -> Callable[..., list[T]]:
+        """A function from the inputs of a run to these values of its frame."""
+        run = self.finish()
 
+        def results(x: torch.Tensor, groups: Groups | None, details: object) -> list[T]:
+            frame = run(x, groups, details)
+            return [value(frame) for value in values]
 
-def run(x: torch.Tensor, ends: list[int] | None, steps: Sequence[Step]) -> None:
-    """Run the steps in order. Neighbours that agree on the bands share one pass over memory."""
-    together: list[Step] = []
-    height = None
-    for step in steps:
-        if height and step.height not in (None, height):
-            _one_pass(x, ends, together, height)
-            together = []
-        together.append(step)
-        height = step.height or height
-    if together:
-        _one_pass(x, ends, together, height)
+        return results
+
+    def run(self, x: torch.Tensor, groups: Groups | None) -> Frame:
+        """For passes that serve one call, whose steps may hold the addresses of its other tensors."""
+        return self.finish()(x, groups, None)

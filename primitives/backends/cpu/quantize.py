@@ -1,228 +1,329 @@
 """Plans the kernels of a quantization. All requests share two passes over memory.
 
 The first rotates and finds maxima. The second encodes. For blocks along one axis a fused kernel finds the
-block scales as it encodes, so only a measured global scale needs a first pass. Other scales are few, and the
-format computes them in between.
+block scales as it encodes, so only a measured global scale needs a first pass. Other scales are few. A kernel
+chooses them in between if they follow from the maxima alone, and otherwise the format does.
 
 Given scales need no first pass. They become NaN over a value that is not finite, which is rare. So the second
 pass looks for such values in each tile that it has encoded, and if there are any the work is done again.
 """
 
-from collections.abc import Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.core import noise, packing
+from mxarray.core import packing
 from mxarray.core.blocks import without_gaps
 from mxarray.core.geometry import WHOLE, Geometry
-from mxarray.core.groups import Groups
-from mxarray.core.tensor import QuantizedTensor, assemble
-from mxarray.core.torch_internals import materialized
+from mxarray.core.groups import Groups, count_of, placeholder
+from mxarray.core.tensor import QuantizedTensor, refiller
 from mxarray.formats import MinifloatScale
 from mxarray.formats.mx import prescale_correction
-from mxarray.formats.request import Request
-from mxarray.formats.scale_type import extremes_for
-from mxarray.primitives.axes import smoothed
+from mxarray.formats.request import GIVEN, Request
+from mxarray.formats.scale_type import Choice, extremes_for
+from mxarray.primitives import plans
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.cpu import memory, passes, rotate
+from mxarray.primitives.backends.base import Quantize
+from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.jit.program import Job
+from mxarray.primitives.backends.cpu.jit.script import Frame, Slot
 from mxarray.primitives.backends.cpu.kernels import choose, encode
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
-from mxarray.primitives.backends.cpu.kernels.tiles import Tiling
+from mxarray.primitives.backends.cpu.kernels.tiles import ScaleGrid, Tiling
+from mxarray.primitives.backends.cpu.passes import GROUPS, SOURCE, Passes, Step, spans_of
 from mxarray.primitives.backends.cpu.reductions import Maxima
+from mxarray.primitives.backends.cpu.sources import Source
+
+_NO_GRID = ScaleGrid(0, 0, 0)
 
 
-def _whole(x: torch.Tensor, groups: Groups | None) -> Maxima:
-    return Maxima(x, Geometry(x.shape, WHOLE, -1, groups), "size")
+def _whole(passes: Passes, x: Slot, dtype: torch.dtype, groups: Groups | None) -> Maxima:
+    return Maxima(passes, x, dtype, Geometry(passes.shape, WHOLE, -1, groups), "size")
 
 
-def _by_matrix(whole: Maxima, groups: Groups | None) -> torch.Tensor:
-    return whole.result().squeeze((-2, -1) if groups is None else -1)
+def _by_matrix(maxima: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    return maxima.squeeze((-2, -1) if groups is None else -1)
+
+
+def _word(slot: Slot | None) -> int:
+    return 0 if slot is None else slot.word
 
 
 class _Plan:
-    """One request. It holds every buffer whose address its steps use."""
+    """One request. Call `first_steps`, `second_steps` and `finish`, in this order."""
 
-    _zero_point: torch.Tensor | None = None
+    _scales: Slot
+    _zero_point: Slot | None = None
+    _global_scale: Slot | None = None
 
     def __init__(
         self,
-        x: torch.Tensor,
+        passes: Passes,
         groups: Groups | None,
-        ends: list[int] | None,
-        request: Request,
+        number: int,
+        like: Request,
         with_amax: bool = False,
         assumes_finite: bool = True,
     ) -> None:
-        encoding, self._source, self._ends = request.encoding, x, ends
-        self._encoding, self._request = encoding, request
-        self._geometry = geometry = Geometry(x.shape, encoding.format, encoding.axis, groups)
-        self._x = materialized(smoothed(x, groups, request.smooth))
-        self._seeds = (0, 0) if request.key is None else noise.seeds(*request.key.tolist())
-        width = packing.packed_length(x.shape[-1], encoding.format.element.storage_bits)
-        self._data = self._buffer((*x.shape[:-1], width), True)
-        self._rotation = []
-        if (signs := request.signs(x.device)) is not None:
-            self._x, step = rotate.planned(self._x, signs, encoding.axis, False)
-            self._rotation = [step]
+        self._passes, self._source = passes, Source(passes, number, like)
+        self._encoding = encoding = like.encoding
+        groups = None if groups is None else placeholder(len(groups))
+        self._geometry = geometry = Geometry(passes.shape, encoding.format, encoding.axis, groups)
+        self._width = packing.packed_length(passes.shape[-1], encoding.format.element.storage_bits)
+        self._data = passes.by_rows(self._width, torch.uint8)
         self._assumes_finite = assumes_finite and encoding.measures_nothing and not fused.takes(encoding)
-        self._amax = [_whole(self._x, groups)] if with_amax or self._assumes_finite else []
+        is_watched = with_amax or self._assumes_finite
+        self._amax = [_whole(passes, self._source.x, self._source.dtype, groups)] if is_watched else []
         if self._assumes_finite or choose.takes_tiles(encoding):
             self._maxima = {}
         elif not fused.takes(encoding):
-            self._maxima = {part: Maxima(self._x, geometry, part) for part in extremes_for(encoding)}
+            self._maxima = {part: self._measured(geometry, part) for part in extremes_for(encoding)}
         elif encoding.format.outer is None or encoding.is_outer_given:
             self._maxima = {}
         else:
-            part = "size" if encoding.format.is_two_level else "finite"
-            self._maxima = {"size": Maxima(self._x, geometry.outer, part)}
+            self._maxima = {
+                "size": self._measured(geometry.outer, "size" if encoding.format.is_two_level else "finite")
+            }
 
-    def _buffer(self, shape: Sequence[int], by_row: bool, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        result = memory.empty(shape, dtype)
-        if by_row and self._ends and self._ends[-1] < shape[-2]:
-            result.view(torch.uint8).numpy()[..., self._ends[-1] :, :] = 0
-        return result
+    def _measured(self, geometry: Geometry, part: str) -> Maxima:
+        return Maxima(self._passes, self._source.x, self._source.dtype, geometry, part)
 
-    def _step(self, kernel: int, is_by_block: bool, *arguments: int) -> passes.Step:
-        rows, columns = passes.spans_of(self._geometry)
-        start = (self._x.data_ptr(), *self._seeds)
+    def _geometry_of(self, frame: Frame) -> Geometry:
+        return self._geometry._replace(groups=frame[GROUPS])
+
+    def _step(self, kernel: int, is_by_block: bool, *arguments: int) -> Step:
+        rows, columns = spans_of(self._geometry)
+        start = (self._source.x.word, *self._source.seeds)
         height = rows if is_by_block and -2 in self._geometry.spans else None
-        return passes.Step(height, columns or 1, lambda tiling, _: (kernel, (*tiling, *start, *arguments)))
+        return Step(height, columns or 1, lambda tiling, _: (kernel, (*tiling, *start, *arguments)))
 
-    def first_steps(self) -> list[passes.Step]:
-        return [*self._rotation, *(maxima.step for maxima in self._maxima.values())] if self._maxima else []
+    def first_steps(self) -> list[Step]:
+        return (
+            [*self._source.steps, *(maxima.step for maxima in self._maxima.values())] if self._maxima else []
+        )
 
-    def second_steps(self) -> list[passes.Step]:
+    def second_steps(self) -> list[Step]:
+        """Also adds the work between the two passes."""
         extremes = {part: maxima.result() for part, maxima in self._maxima.items()}
+        encoding = self._encoding
         if self._assumes_finite:
-            extremes = {"size": self._x.new_zeros(self._geometry.scale_shape, dtype=torch.float32)}
-        if choose.takes_tiles(self._encoding):
+            extremes = {"size": self._passes.zeros(self._geometry.scale_shape, torch.float32)}
+        if choose.takes_tiles(encoding):
             steps = self._tile_steps()
+        elif fused.takes(encoding):
+            steps = [self._fused_step(extremes.get("size"))]
+        elif choose.takes(encoding) and self._geometry.groups is None:
+            steps = [self._chosen_step(extremes["size"])]
         else:
-            steps = [(self._fused_step if fused.takes(self._encoding) else self._picked_step)(extremes)]
-        return [*([] if self._maxima else self._rotation), *steps, *(amax.step for amax in self._amax)]
+            steps = [self._picked_step(extremes)]
+        return [*([] if self._maxima else self._source.steps), *steps, *(amax.step for amax in self._amax)]
 
-    def _global_scales(self, extremes: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """As grids: the one that encodes, and the one that is stored."""
-        scaling, given = self._encoding.format.scaling, self._request.global_scale
-        if given is not None:
-            stored = given.reshape(self._geometry.outer.scale_shape).clone(
-                memory_format=torch.contiguous_format
+    def _correct_prescale(self) -> None:
+        if self._encoding.prescale != 1:
+            self._global_scale = self._passes.tensor(
+                lambda frame: prescale_correction(self._encoding, self._geometry, frame[SOURCE].device)
             )
-        elif isinstance(scaling, MinifloatScale):
-            return scaling.global_scales(extremes["size"], self._encoding)[1:]
-        else:
-            stored = scaling._outer_scales(extremes["size"], self._encoding)
-        if isinstance(scaling, MinifloatScale):
-            return stored.new_ones(()) / stored, stored
-        return stored.masked_fill(stored == 0, 1), stored
 
-    def _fused_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
-        encoding, geometry = self._encoding, self._geometry
-        self._scales = self._buffer(geometry.scale_shape, encoding.axis == -1, encoding.format.scale_dtype)
-        self._global_scale, outer = prescale_correction(encoding, geometry, self._x.device), [0] * 5
+    def _global_scales(self, maxima: Slot | None) -> tuple[int, int]:
+        """The addresses of two grids: the scales that encode, and those that are stored."""
+        passes, encoding, geometry = self._passes, self._encoding, self._geometry
+        scaling = encoding.format.scaling
+        if maxima is not None and encoding.format.is_two_level and encoding.format.outer_extent == WHOLE:
+            self._global_scale = stored = passes.empty(geometry.global_shape, torch.float32)
+            kernel = compiler.kernel(choose.global_source, encoding)
+            passes.add_job(Job([(kernel, (maxima.word, stored.word))], math.prod(geometry.global_shape), 0))
+            return maxima.word, stored.word
+
+        def grids(frame: Frame) -> tuple[torch.Tensor, torch.Tensor]:
+            if maxima is None:
+                given = self._source.given(frame, "global_scale")
+                stored = given.reshape(geometry.outer.scale_shape).clone(
+                    memory_format=torch.contiguous_format
+                )
+            elif isinstance(scaling, MinifloatScale):
+                return scaling.global_scales(frame[maxima], encoding)[1:]
+            else:
+                stored = scaling._outer_scales(frame[maxima], encoding)
+            if isinstance(scaling, MinifloatScale):
+                return stored.new_ones(()) / stored, stored
+            return stored.masked_fill(stored == 0, 1), stored
+
+        pair = passes.value(grids, lambda pair: memory.address(pair[0]))
+        self._global_scale = passes.value(
+            lambda frame: without_gaps(frame[pair][1], self._geometry_of(frame).outer).reshape(
+                geometry.global_shape
+            )
+        )
+        return pair.word, passes.tensor(lambda frame: frame[pair][1]).word
+
+    def _fused_step(self, maxima: Slot | None) -> Step:
+        passes, encoding, geometry = self._passes, self._encoding, self._geometry
+        shape, dtype = geometry.scale_shape, encoding.format.scale_dtype
+        self._scales = passes.by_rows(shape[-1], dtype) if encoding.axis == -1 else passes.empty(shape, dtype)
+        self._correct_prescale()
+        grid, outer, given = _NO_GRID, (0, 0), None
         if encoding.has_outer:
-            self._outer, self._grid = self._global_scales(extremes), passes.Grid(geometry.outer)
-            self._global_scale = without_gaps(self._outer[1], geometry.outer).reshape(geometry.global_shape)
-            outer = [*self._grid.arguments, *map(memory.address, self._outer)]
-        self._given = None if self._request.scale is None else materialized(self._request.scale)
-        output = (
-            self._data.data_ptr(),
-            self._data.shape[-1],
-            self._scales.data_ptr(),
-            *self._scales.shape[-2:],
-            memory.address(self._given),
+            grid, outer = passes.grid(geometry.outer), self._global_scales(maxima)
+        if encoding.scale_rule == GIVEN:
+            given = passes.tensor(lambda frame: self._source.given(frame, "scale"))
+        arguments = fused.Arguments(
+            *outer, self._data.word, self._width, self._scales.word, *shape[-2:], _word(given)
         )
-        return self._step(compiler.kernel(fused.source, encoding, self._x.dtype), True, *outer, *output)
+        return self._step(
+            compiler.kernel(fused.source, encoding, self._source.dtype), True, *grid, *arguments
+        )
 
-    def _errors(self, *parts: torch.Tensor) -> torch.Tensor:
-        out = torch.zeros_like(parts[0])
-        factors, *rest = (part.expand_as(out).contiguous() for part in parts)
-        kernel = compiler.kernel(
-            encode.errors_source, self._encoding, passes.spans_of(self._geometry), self._x.dtype
+    def _chosen_step(self, maxima: Slot) -> Step:
+        """A kernel chooses the scales, and the factors replace the maxima."""
+        passes, encoding, shape = self._passes, self._encoding, self._geometry.scale_shape
+        self._scales = passes.empty(shape, encoding.format.scale_dtype)
+        if encoding.has_outer:
+            self._global_scale = passes.empty(self._geometry.global_shape, torch.float32)
+        arguments = choose.Arguments(
+            maxima.word, self._scales.word, _word(self._global_scale), math.prod(shape[-2:])
         )
-        addresses = (part.data_ptr() for part in (factors, out, *rest))
-        passes.run(self._x, self._ends, [self._step(kernel, True, *self._grid.arguments, *addresses)])
+        step = compiler.kernel(choose.source, encoding), arguments
+        passes.add_job(Job([step], math.prod(shape[:-2]), math.prod(shape)))
+        self._correct_prescale()
+        return self._encoding_step(maxima.word)
+
+    def _errors(self, frame: Frame, *parts: torch.Tensor) -> torch.Tensor:
+        out, x, geometry = torch.zeros_like(parts[0]), frame[self._source.x], self._geometry
+        factors, *rest = (part.expand_as(out).contiguous() for part in parts)
+        passes, (rows, columns) = Passes(x, frame[GROUPS]), spans_of(geometry)
+        kernel = compiler.kernel(encode.errors_source, self._encoding, spans_of(geometry), x.dtype)
+        seeds = self._source.seeds_of(frame)
+        arguments = (
+            x.data_ptr(),
+            *seeds,
+            *passes.grid(geometry),
+            *map(memory.address, (factors, out, *rest)),
+        )
+        height = rows if -2 in geometry.spans else None
+        passes.add([Step(height, columns or 1, lambda tiling, _: (kernel, (*tiling, *arguments)))])
+        passes.run(x, frame[GROUPS])
         return out
 
-    def _picked_step(self, extremes: dict[str, torch.Tensor]) -> passes.Step:
-        encoding, geometry, self._grid = self._encoding, self._geometry, passes.Grid(self._geometry)
-        choice = encoding.format.scaling._scale_type.pick(extremes, self._request, geometry, self._errors)
-        self._scales, self._zero_point, self._global_scale, factors = choice
-        self._factors = factors.contiguous()
-        return self._encoding_step(self._factors.data_ptr())
+    def _picked_step(self, extremes: dict[str, Slot]) -> Step:
+        """The format chooses the scales."""
+        passes, scale_type = self._passes, self._encoding.format.scaling._scale_type
 
-    def _encoding_step(self, factors: int) -> passes.Step:
-        kernel = compiler.kernel(
-            encode.source, self._encoding, passes.spans_of(self._geometry), self._x.dtype
-        )
-        output = encode.Arguments(
-            self._data.data_ptr(), self._data.shape[-1], memory.address(self._zero_point)
-        )
-        return self._step(kernel, False, *self._grid.arguments, factors, *output)
+        def pick(frame: Frame) -> Choice:
+            found, request = (
+                {part: frame[slot] for part, slot in extremes.items()},
+                self._source.request(frame),
+            )
+            return scale_type.pick(
+                found, request, self._geometry_of(frame), functools.partial(self._errors, frame)
+            )
 
-    def _tile_steps(self) -> list[passes.Step]:
+        choice = passes.value(pick)
+        self._scales = passes.value(lambda frame: frame[choice].scales)
+        self._zero_point = passes.tensor(lambda frame: frame[choice].zero_point)
+        self._global_scale = passes.value(lambda frame: frame[choice].global_scale)
+        return self._encoding_step(passes.tensor(lambda frame: frame[choice].factor.contiguous()).word)
+
+    def _encoding_step(self, factors: int) -> Step:
+        kernel = compiler.kernel(encode.source, self._encoding, spans_of(self._geometry), self._source.dtype)
+        output = encode.Arguments(self._data.word, self._width, _word(self._zero_point))
+        return self._step(kernel, False, *self._passes.grid(self._geometry), factors, *output)
+
+    def _tile_steps(self) -> list[Step]:
         """Each tile is measured, gets its scales and is encoded. The factors replace the maxima."""
-        geometry, span = self._geometry, self._geometry.spans[-1]
-        self._grid, self._outer_grid = passes.Grid(geometry), passes.Grid(geometry.outer)
-        self._tiles, self._outer = Maxima(self._x, geometry, "size"), self._global_scales({})
-        self._scales = memory.empty(geometry.scale_shape, self._encoding.format.scale_dtype).zero_()
-        self._global_scale = self._outer[1].reshape(geometry.global_shape)
-        kernel = compiler.kernel(choose.tile_source, self._encoding, span)
+        passes, geometry = self._passes, self._geometry
+        tiles, outer, grid = (
+            self._measured(geometry, "size"),
+            self._global_scales(None),
+            passes.grid(geometry.outer),
+        )
+        self._scales = passes.zeros(geometry.scale_shape, self._encoding.format.scale_dtype)
+        kernel = compiler.kernel(choose.tile_source, self._encoding, geometry.spans[-1])
 
         def choosing(tiling: Tiling, _: int) -> launch.Step:
-            addresses = map(memory.address, (self._scales, *self._outer))
-            return kernel, (*tiling, 0, *self._outer_grid.arguments, *self._tiles.found, *addresses)
+            return kernel, (*tiling, 0, *grid, *tiles.found, self._scales.word, *outer)
 
         def encoding(tiling: Tiling, height: int) -> launch.Step:
-            return self._encoding_step(self._tiles.found.address).bind(tiling, height)
+            return self._encoding_step(tiles.found.address).bind(tiling, height)
 
-        return [(step := self._tiles.step), step._replace(bind=choosing), step._replace(bind=encoding)]
+        return [(step := tiles.step), step._replace(bind=choosing), step._replace(bind=encoding)]
 
-    def amax(self) -> torch.Tensor:
-        return _by_matrix(self._amax[0], self._geometry.groups)
+    def finish(self) -> "_Result":
+        """Also adds what follows the second pass."""
+        amax = self._amax[0].result() if self._amax else None
+        encoding, data, scales = self._encoding, self._data, self._scales
+        zero_point, global_scale = self._zero_point, self._global_scale
+        build = refiller(self._passes, encoding.format, encoding.axis)
 
-    def result(self) -> QuantizedTensor:
-        format, axis, groups = self._encoding.format, self._geometry.axis, self._geometry.groups
-        if self._assumes_finite and not self._amax[0].are_finite():
-            again = _Plan(self._source, groups, self._ends, self._request, assumes_finite=False)
-            return _run(self._source, self._ends, [again])[0]
-        return assemble(
-            self._data,
-            self._scales,
-            format,
-            axis,
-            self._source,
-            groups,
-            "plain",
-            self._zero_point,
-            self._global_scale,
-        )
+        def result(frame: Frame) -> QuantizedTensor:
+            outer = None if global_scale is None else frame[global_scale]
+            return build(frame[data], frame[scales], outer, zero_point and frame[zero_point], frame[GROUPS])
+
+        def checked(frame: Frame) -> QuantizedTensor:
+            assert amax is not None
+            if math.isfinite(frame[amax].max()):
+                return result(frame)
+            call = frame[SOURCE], frame[GROUPS], [self._source.request(frame)]
+            passes, (again,) = _planned(*call, assumes_finite=False)
+            return passes.giving([again.value])(*call)[0]
+
+        return _Result(checked if self._assumes_finite else result, amax)
 
 
-def _run(x: torch.Tensor, ends: list[int] | None, plans: Sequence[_Plan]) -> list[QuantizedTensor]:
-    passes.run(x, ends, [step for plan in plans for step in plan.first_steps()])
-    passes.run(x, ends, [step for plan in plans for step in plan.second_steps()])
-    return [plan.result() for plan in plans]
+class _Result(NamedTuple):
+    value: Callable[[Frame], QuantizedTensor]
+    amax: Slot | None
+
+
+def _planned(
+    x: torch.Tensor,
+    groups: Groups | None,
+    requests: Sequence[Request],
+    with_amax: bool = False,
+    assumes_finite: bool = True,
+) -> tuple[Passes, list[_Result]]:
+    passes = Passes(x, groups)
+    parts = [_Plan(passes, groups, *each, with_amax, assumes_finite) for each in enumerate(requests)]
+    passes.add([step for part in parts for step in part.first_steps()])
+    passes.add([step for part in parts for step in part.second_steps()])
+    return passes, [part.finish() for part in parts]
+
+
+def plan(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Quantize:
+    """See `Backend.plan_quantize`."""
+    if x.numel() == 0:
+        return reference.BACKEND.quantize
+    passes, results = _planned(x, groups, requests)
+    return passes.giving([result.value for result in results])
 
 
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
-    if x.numel() == 0:
-        return reference.BACKEND.quantize(x, groups, requests)
-    x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    return _run(x, ends, [_Plan(x, groups, ends, request) for request in requests])
+    signature = x.shape, x.dtype, count_of(groups), *[request.signature for request in requests]
+    return plans.find(plan, signature, x, groups, requests)(x, groups, requests)
+
+
+def _plan_with_amax(x: torch.Tensor, groups: Groups | None, request: Request) -> Callable[..., list[Any]]:
+    passes, ((value, amax),) = _planned(x, groups, [request], with_amax=True)
+    assert amax is not None
+    return passes.giving([value, operator.itemgetter(amax)])
 
 
 def quantize_with_amax(
     x: torch.Tensor, groups: Groups | None, request: Request
 ) -> tuple[QuantizedTensor, torch.Tensor]:
     """amax comes from each tile as it is encoded."""
-    x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    plan = _Plan(x, groups, ends, request, with_amax=True)
-    return _run(x, ends, [plan])[0], plan.amax()
+    signature = x.shape, x.dtype, count_of(groups), request.signature
+    q, maxima = plans.find(_plan_with_amax, signature, x, groups, request)(x, groups, [request])
+    return q, _by_matrix(maxima, groups)
 
 
 def amax(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-    whole = _whole(materialized(x), groups)
-    passes.run(x, None if groups is None else groups.ends.tolist(), [whole.step])
-    return _by_matrix(whole, groups)
+    passes = Passes(x, groups)
+    whole = _whole(passes, passes.x, x.dtype, groups)
+    passes.add([whole.step])
+    maxima = whole.result()
+    return _by_matrix(passes.run(x, groups)[maxima], groups)

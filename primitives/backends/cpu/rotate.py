@@ -1,33 +1,45 @@
 """Runs the Hadamard kernel."""
 
+from collections.abc import Callable
+
 import torch
 
-from mxarray.core.groups import Groups
+from mxarray.core.groups import Groups, count_of
 from mxarray.core.torch_internals import materialized
-from mxarray.primitives.backends.cpu import memory, passes
+from mxarray.primitives import plans
 from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.jit.script import Frame, Slot
 from mxarray.primitives.backends.cpu.kernels import rotate as kernel
+from mxarray.primitives.backends.cpu.passes import DETAILS, Passes, Step
 
 
 def planned(
-    x: torch.Tensor, signs: torch.Tensor, axis: int, inverse: bool
-) -> tuple[torch.Tensor, passes.Step]:
+    passes: Passes, x: Slot, dtype: torch.dtype, signs: Slot, size: int, axis: int, inverse: bool
+) -> tuple[Slot, Step]:
     """The result, and the step that fills the rows that the groups hold."""
-    out, size, signs = memory.empty(x.shape, x.dtype), len(signs), materialized(signs)
-    code = compiler.kernel(kernel.source, size, axis, inverse, x.dtype)
-    height, unit = (None, size) if axis == -1 else (size, 1)
-    return out, passes.Step(
-        height, unit, lambda tiling, _: (code, (*tiling, x.data_ptr(), out.data_ptr(), signs.data_ptr()))
+    out, code = (
+        passes.by_rows(passes.shape[-1], dtype),
+        compiler.kernel(kernel.source, size, axis, inverse, dtype),
     )
+    height, unit = (None, size) if axis == -1 else (size, 1)
+    return out, Step(height, unit, lambda tiling, _: (code, (*tiling, x.word, out.word, signs.word)))
+
+
+def _plan(
+    x: torch.Tensor, groups: Groups | None, size: int, axis: int, inverse: bool
+) -> tuple[Callable[..., Frame], Slot]:
+    passes = Passes(x, groups)
+    signs = passes.tensor(lambda frame: materialized(frame[DETAILS]))
+    out, step = planned(passes, passes.x, x.dtype, signs, size, axis, inverse)
+    if x.numel():
+        passes.add([step])
+    return passes.finish(), out
 
 
 def rotate(
     x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool
 ) -> torch.Tensor:
-    x, ends = materialized(x), None if groups is None else groups.ends.tolist()
-    out, step = planned(x, signs, axis, inverse)
-    if x.numel():
-        passes.run(x, ends, [step])
-    if ends:
-        out[..., ends[-1] :, :] = 0
-    return out
+    settings = len(signs), axis, inverse
+    run, out = plans.find(_plan, (x.shape, x.dtype, count_of(groups), settings), x, groups, *settings)
+    result: torch.Tensor = run(x, groups, signs)[out]
+    return result

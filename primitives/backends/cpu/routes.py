@@ -9,9 +9,10 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, stored
 from mxarray.formats import Format, e4m3, hif4
 from mxarray.formats.request import Encoding, Request
+from mxarray.primitives.backends.base import Quantize
 from mxarray.primitives.backends.cpu import decode, gradients, hierarchies, pieces, quantize, refusals, search
 
-Quantize = Callable[[torch.Tensor, Groups | None, Sequence[Request]], list[QuantizedTensor]]
+Planner = Callable[[torch.Tensor, Groups | None, Sequence[Request]], Quantize]
 
 
 @functools.cache
@@ -37,12 +38,35 @@ def operand_refusal(primitive: str, q: QuantizedTensor) -> str | None:
 
 
 @functools.cache
-def quantizer(encoding: Encoding) -> Quantize:
+def _unplanned(function: Quantize) -> Planner:
+    return lambda *_: function
+
+
+@functools.cache
+def planner(encoding: Encoding) -> Planner:
     if search.takes(encoding):
-        return search.quantize
+        return _unplanned(search.quantize)
     if hierarchies.takes(encoding):
-        return hierarchies.quantize
-    return pieces.quantize if refusals.refusal("quantize", (), [encoding]) else quantize.quantize
+        return hierarchies.plan
+    return _unplanned(pieces.quantize) if refusals.refusal("quantize", (), [encoding]) else quantize.plan
+
+
+def plan(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Quantize:
+    """The requests of each route share its passes."""
+    shares: dict[Planner, list[int]] = {}
+    for number, request in enumerate(requests):
+        shares.setdefault(planner(request.encoding), []).append(number)
+    parts = [(make(x, groups, [requests[n] for n in numbers]), numbers) for make, numbers in shares.items()]
+    if len(parts) == 1:
+        return parts[0][0]
+
+    def each(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
+        results: dict[int, QuantizedTensor] = {}
+        for run, numbers in parts:
+            results.update(zip(numbers, run(x, groups, [requests[n] for n in numbers]), strict=True))
+        return [results[number] for number in range(len(requests))]
+
+    return each
 
 
 _GENERAL: dict[tuple[object, ...], bool] = {}

@@ -15,11 +15,12 @@ from mxarray.formats import Quantizer, search
 from mxarray.formats.request import GIVEN, Encoding, Request
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.cpu import memory, passes, refusals, rotate
+from mxarray.primitives.backends.cpu import memory, refusals, rotate
 from mxarray.primitives.backends.cpu import quantize as ordinary
-from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import search as kernels
-from mxarray.primitives.backends.cpu.kernels.tiles import LANES
+from mxarray.primitives.backends.cpu.kernels.tiles import LANES, Tiling
+from mxarray.primitives.backends.cpu.passes import Passes, Step, spans_of
 
 _TASK_VALUES = 1 << 15
 
@@ -59,15 +60,12 @@ def _quantize(source: torch.Tensor, groups: Groups | None, request: Request) -> 
     return assemble(q.data, q.scales, format, q.axis, source, groups, "plain", q.zero_point, outer)
 
 
-def _ends(geometry: Geometry) -> list[int] | None:
-    return None if geometry.groups is None else geometry.groups.ends.tolist()
-
-
 def _quotients(x: torch.Tensor, geometry: Geometry, outer: torch.Tensor) -> torch.Tensor:
-    out, spans, grid = memory.empty(x.shape, torch.float32), passes.spans_of(geometry), passes.Grid(geometry)
-    kernel = compiler.kernel(kernels.quotients_source, spans, x.dtype)
-    arguments = (x.data_ptr(), *grid.arguments, outer.data_ptr(), out.data_ptr())
-    passes.run(x, _ends(geometry), [passes.Step(None, 1, lambda tiling, _: (kernel, (*tiling, *arguments)))])
+    out, passes = memory.empty(x.shape, torch.float32), Passes(x, geometry.groups)
+    kernel = compiler.kernel(kernels.quotients_source, spans_of(geometry), x.dtype)
+    arguments = (x.data_ptr(), *passes.grid(geometry), outer.data_ptr(), out.data_ptr())
+    passes.add([Step(None, 1, lambda tiling, _: (kernel, (*tiling, *arguments)))])
+    passes.run(x, geometry.groups)
     return out
 
 
@@ -105,12 +103,11 @@ def _run(
     *arguments: int,
 ) -> None:
     """A task holds whole blocks, however long they are."""
-    (rows, columns), spans, grid = x.shape[-2:], passes.spans_of(geometry), passes.Grid(geometry)
+    (rows, columns), spans, passes = x.shape[-2:], spans_of(geometry), Passes(x, geometry.groups)
     height = kernels.lanes(spans) if spans.rows == 1 else spans.rows or rows + 1
     unit = math.lcm(kernels.lanes(spans) * (spans.columns or columns), LANES)
     strip = max(_TASK_VALUES // (height * unit), 1) * unit
-    tiles = passes.Tiles(x, _ends(geometry), height, 1)
-    tiling = tiles.tiling._replace(strip=strip, strip_count=-(-columns // strip))
-    kernel = compiler.kernel(source, encoding, spans, x.dtype)
-    words = (*tiling, x.data_ptr(), *grid.arguments, *map(memory.address, parts), *arguments)
-    launch.launch([(kernel, words)], tiles.count // tiles.tiling.strip_count * tiling.strip_count, x.numel())
+    tiling = Tiling(rows, columns, *passes.bands(height), strip, -(-columns // strip))
+    words = (*tiling, x.data_ptr(), *passes.grid(geometry), *map(memory.address, parts), *arguments)
+    passes.add_tiles([(compiler.kernel(source, encoding, spans, x.dtype), words)], tiling)
+    passes.run(x, geometry.groups)

@@ -1,4 +1,4 @@
-"""Kernels that turn block maxima into scales: of a tensor too small for torch's operations, or of a tile."""
+"""Kernels that turn block maxima into scales: those of a matrix or a tile, and global ones."""
 
 import math
 from typing import Any, NamedTuple
@@ -50,6 +50,23 @@ def _choose(
     k.store(maxima + i * 4, choice.usable.where(choice.multiplier, math.nan), size)
 
 
+def _global_scales(largest: Value, encoding: Encoding) -> list[Value]:
+    """From the bits of the largest magnitude, the global scale as it encodes and as it is stored."""
+    top = largest.view(F32)
+    encode = top.equals(0).where(1, (full_range(encoding) / top).min(LARGEST))
+    encode = (largest < INFINITY_BITS).where(encode, math.nan)
+    return [encode, 1 / encode]
+
+
+def global_source(encoding: Encoding) -> str:
+    """A task replaces one maximum by the scale that encodes. The second argument takes the stored one."""
+    k = Kernel()
+    places = [k.argument() + k.task * 4 for _ in range(2)]
+    for place, scale in zip(places, _global_scales(k.load(places[0], I32), encoding), strict=True):
+        k.store(place, scale)
+    return k.finish()
+
+
 def source(encoding: Encoding) -> str:
     k = Kernel()
     a = k.arguments(Arguments)
@@ -59,10 +76,7 @@ def source(encoding: Encoding) -> str:
         largest = k.variable(k.constant(I32, 0))
         with k.loop(first, first + a.per_matrix) as i:
             largest.value = largest.value.max(k.load(a.maxima + i * 4, I32))
-        top = largest.value.view(F32)
-        encode = top.equals(0).where(1, (full_range(encoding) / top).min(LARGEST))
-        encode = (largest.value < INFINITY_BITS).where(encode, math.nan)
-        outer = [encode, 1 / encode]
+        outer = _global_scales(largest.value, encoding)
         k.store(a.global_scales + k.task * 4, outer[1])
 
     def body(i: Value, count: Value | None) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import quantize, shortcut
+from mxarray.primitives.backends.cpu import quantize
 from tests.helpers import assert_same_bytes, varied
 
 FORMATS = [mx.mxfp8, mx.mxfp6_e2m3, mx.mxint8, mx.nvfp4, mx.nvfp4_2d, mx.Format(mx.e2m1, (32, 32))]
@@ -21,8 +21,7 @@ def test_a_small_tensor_is_planned_once(monkeypatch, format, axis, dtype, shape)
     with mx.backend("reference"):
         expected = mx.quantize(x, format, axis)
     first = mx.quantize(x.flip(0), format, axis)
-    monkeypatch.delattr(shortcut, "plan")
-    monkeypatch.delattr(quantize, "quantize")
+    monkeypatch.delattr(quantize, "Passes")
     assert_same_bytes(mx.quantize(x, format, axis), expected)
     assert_same_bytes(first[6], expected[0])
 
