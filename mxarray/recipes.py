@@ -1,9 +1,8 @@
 """Ready-made recipes. Change one with `.replace`."""
 
-import torch
-
 from mxarray import formats
 from mxarray.formats import Hadamard, Quantizer, QuantizerLike
+from mxarray.formats.deviation import Deviation
 from mxarray.training.eden import Eden
 from mxarray.training.fused import Fused
 from mxarray.training.recipe import Dot, Recipe
@@ -146,11 +145,8 @@ mxfp4_unbiased = Recipe(Dot(None, None), _unbiased, _unbiased)
 """Training LLMs with MXFP4 (arXiv 2502.20586), as in amazon-science/mxfp4-llm: only the backward pass."""
 
 
-def _gaussian_scale(blocks: torch.Tensor) -> torch.Tensor:
-    """Clips a normal block where the squared error of FP4 is least."""
-    return blocks.std(-1, correction=0) * (2.92247856 / 6) + 1e-8
-
-
+# It clips a normal block where the squared error of FP4 is least. Pickles refer to it by this name.
+_gaussian_scale = Deviation(2.92247856 / 6, 1e-8)
 _quest = Quantizer(formats.mxfp4, _gaussian_scale)
 _backward = _unbiased.replace(rotation=Hadamard(32, "keyed"))
 

@@ -4,8 +4,10 @@ An element's bits depend on the key, on which run along the blocked axis it lies
 run. So they do not depend on threads or tiles, nor on whether the matrix is stored transposed.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 T = TypeVar("T", int, torch.Tensor)
@@ -45,6 +47,14 @@ def draw(key: torch.Tensor, run: torch.Tensor, place: torch.Tensor) -> torch.Ten
     word = _int32((run & _WORD) * RUN_STEP + a) ^ _int32((place & _WORD) * PLACE_STEP + b)
     word = (word ^ _top(word, 16)) * MULTIPLIERS[0]
     return _top((word ^ _top(word, 17)) * MULTIPLIERS[1], BITS)
+
+
+def of_run(key: torch.Tensor, run: int, length: int) -> npt.NDArray[Any]:
+    """`draw` for the first places of one run, on the host."""
+    a, b = seeds(*key.tolist())
+    word = np.arange(length, dtype=np.uint32) * PLACE_STEP + b ^ (run * RUN_STEP + a & _WORD)
+    word = (word ^ word >> 16) * MULTIPLIERS[0]
+    return (word ^ word >> 15) * (MULTIPLIERS[1] & _WORD) >> 32 - BITS
 
 
 def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int, device: torch.device) -> torch.Tensor:

@@ -259,7 +259,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         kind: Kind = value._kind
         own = {name: value._parts.get(name) for name in names} | kind._asdict()
     elif isinstance(value, Quantizer):
-        named = (name for name, rule in _BUILT_IN_RULES.items() if rule is value.scale_rule)
+        named = (name for name, rule in _BUILT_IN_RULES.items() if rule == value.scale_rule)
         own = {"scale_rule": next(named, value.scale_rule)}
     fields = {name: own[name] if name in own else getattr(value, name) for name in names}
     if schema.added and getattr(value, schema.added) != schema.implied(value):

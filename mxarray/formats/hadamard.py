@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from mxarray.core import noise
@@ -13,6 +14,7 @@ from mxarray.core.record import METHODS, Record
 from mxarray.core.torch_internals import is_concrete
 
 _SIZES = (16, 32, 64, 128, 256)
+_SIGNS = np.array([1, -1], np.float32)
 
 
 class Hadamard(Record):
@@ -59,6 +61,8 @@ class Hadamard(Record):
 
     def sign_vector(self, key: torch.Tensor | None, device: torch.device) -> torch.Tensor:
         key = required_key("Hadamard", key, "signs='keyed'" if self.needs_key else None, device)
+        if key is not None and device.type == "cpu" and is_concrete(key):  # numpy is quicker on so few
+            return torch.from_numpy(_SIGNS[noise.of_run(key, -1, self.size) >> noise.BITS - 1])
         if key is not None:
             place = torch.arange(self.size, device=device)
             return 1 - 2 * (noise.draw(key, place.new_full((1,), -1), place) >= 1 << noise.BITS - 1).float()

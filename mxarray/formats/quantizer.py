@@ -9,6 +9,7 @@ from mxarray.core.errors import as_number, check_choice, check_flag, describe
 from mxarray.core.groups import Groups
 from mxarray.core.record import METHODS, Record
 from mxarray.core.tensor import Operand, QuantizedTensor
+from mxarray.formats.deviation import DEVIATION, Deviation
 from mxarray.formats.format import Format
 from mxarray.formats.request import GIVEN, Encoding
 
@@ -23,7 +24,18 @@ def check_options(operation: str, encoding: Encoding) -> None:
         )
 
 
-class Quantizer(Record):
+class Describable(Record):
+    """A quantizer that an `Encoding` can describe to a backend."""
+
+    @property
+    def needs_key(self) -> bool:
+        raise NotImplementedError
+
+    def _encoding(self, axis: int) -> Encoding:
+        raise NotImplementedError
+
+
+class Quantizer(Describable):
     """How to quantize: a format, a rule for its scales and a rounding for its elements.
 
     - `scale_rule` for E8M0 scales is `"floor"` (the OCP rule, the default), `"round_up"` (never clips) or
@@ -87,6 +99,15 @@ class Quantizer(Record):
     @property
     def needs_key(self) -> bool:
         return self.rounding == "stochastic"
+
+    def _encoding(self, axis: int) -> Encoding:
+        rounding = "away" if self.rounding == "nearest" and self.format.scaling.ties_away else self.rounding
+        options, rule = (self.target_max, self.symmetric, self.scale_max, self.prescale), self.scale_rule
+        if type(rule) is Deviation:
+            return Encoding(
+                self.format, axis, DEVIATION, rounding, *options, rule_terms=(rule.factor, rule.floor)
+            )
+        return Encoding(self.format, axis, GIVEN if callable(rule) else rule, rounding, *options)
 
     def __call__(
         self,

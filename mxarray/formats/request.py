@@ -40,6 +40,10 @@ class Encoding(NamedTuple):
     rotation: int = 0
     """The size of a Hadamard transform along `axis` that comes first, or 0."""
     is_outer_given: bool = False
+    rule_terms: tuple[float, ...] = ()
+    """The fields of a `Deviation`. Only a backend that asks for it gets this or the next. See `fusion.py`."""
+    corrected: int = 0
+    """The size of an `Eden`, or 0."""
 
     @property
     def target(self) -> float:
@@ -98,20 +102,13 @@ class Request:
 
     @functools.cached_property
     def encoding(self) -> Encoding:
-        """Only a request that reaches a backend has one, since its quantizer is a `Quantizer`."""
+        """Only a request that reaches a backend has one, since its quantizer is `Describable`."""
         q: Any = self.quantizer
-        rounding = "away" if q.rounding == "nearest" and q.format.scaling.ties_away else q.rounding
-        return Encoding(
-            q.format,
-            self.axis,
-            q.scale_rule if self.scale is None else GIVEN,
-            rounding,
-            q.target_max,
-            q.symmetric,
-            q.scale_max,
-            q.prescale,
-            0 if self.rotation is None else self.rotation.size,
-            self.global_scale is not None,
+        own: Encoding = q._encoding(self.axis)
+        return own._replace(
+            scale_rule=own.scale_rule if self.scale is None else GIVEN,
+            rotation=0 if self.rotation is None else self.rotation.size,
+            is_outer_given=self.global_scale is not None,
         )
 
     @functools.cached_property

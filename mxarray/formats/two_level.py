@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from mxarray.formats.format import Format
 
 _LARGEST_COMPARED_BLOCK = 256
+SHORTEST_CORRECTED = 32
+"""MS-EDEN corrects a multiple of this many values of an axis or group. The rest get `with_headroom`."""
 
 
 class Global(NamedTuple):
@@ -142,3 +144,10 @@ def _values(element: Minifloat) -> torch.Tensor:
 
 def full_range(encoding: Encoding) -> float:
     return encoding.format.scaling._scale_type.full_range(encoding)
+
+
+def with_headroom(encoding: Encoding) -> Encoding:
+    """Unbiased stochastic rounding under E4M3 scales, and under the same global scale."""
+    target = max(encoding.format.grid.max * 16 / 17, full_range(encoding) / 448)
+    scale_max = min(full_range(encoding) / target, 448)
+    return Encoding(encoding.format, encoding.axis, "amax", "stochastic", target, scale_max=scale_max)

@@ -5,29 +5,30 @@ from typing import Any
 import torch
 
 from mxarray import formats
-from mxarray.core import row_indices
+from mxarray.core import packing, row_indices
 from mxarray.core.blocks import blocks
-from mxarray.core.errors import as_int, describe
+from mxarray.core.errors import as_int, check_float_tensor, describe
 from mxarray.core.geometry import Extent
 from mxarray.core.groups import Groups
 from mxarray.core.keys import required_key
-from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor, evolve, geometry
-from mxarray.formats import Format, Quantizer, Request, per_tensor
-from mxarray.formats.quantizer import as_quantizer
-from mxarray.formats.two_level import full_range
+from mxarray.formats import Format, Quantizer, per_tensor
+from mxarray.formats.quantizer import Describable, as_quantizer
+from mxarray.formats.request import Encoding
+from mxarray.formats.two_level import SHORTEST_CORRECTED, with_headroom
 from mxarray.primitives.backends import selection
+from mxarray.primitives.fusion import fuses
+from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.primitive import Context, Primitive
 from mxarray.primitives.reblock import refined
 from mxarray.transforms.autograd import unlinked
-from mxarray.transforms.rules.quantize import dequantize, quantize
+from mxarray.transforms.rules.quantize import as_request, dequantize, quantize, run_requests
 from mxarray.transforms.tracing import traceable
 
 _SCALES = per_tensor(formats.e4m3)
-_SHORTEST = 32
 
 
-class Eden(Record):
+class Eden(Describable):
     """Keeps the codes of `quantizer`, and corrects its E4M3 block scales instead.
 
     The scales of each run of `size` values are multiplied by `<x, x> / <x, q>` and rounded stochastically.
@@ -58,17 +59,31 @@ class Eden(Record):
     def needs_key(self) -> bool:
         return True
 
+    def _encoding(self, axis: int) -> Encoding:
+        return self.quantizer._encoding(axis)._replace(corrected=self.size)
+
     def __call__(
         self, x: torch.Tensor, axis: int = -1, groups: Groups | None = None, key: torch.Tensor | None = None
     ) -> QuantizedTensor:
         return _corrected(self, x, axis, groups, key)
 
 
+def _by_halves(terms: torch.Tensor) -> torch.Tensor:
+    """Sums over the last axis: the first half plus the second, until one term is left."""
+    if spare := (1 << (terms.shape[-1] - 1).bit_length()) - terms.shape[-1]:
+        terms = packing.extended(terms, -1, spare)
+    while terms.shape[-1] > 1:
+        terms = torch.add(*terms.chunk(2, -1))
+    return terms[..., 0]
+
+
 def _corrected_scales(x: torch.Tensor, q: QuantizedTensor, size: int, key: Any) -> torch.Tensor:
     runs = geometry(q)._replace(block=Extent(1, size))
     exact, rounded = blocks(x, runs), blocks(dequantize(unlinked(q), torch.float32), runs)
     unit = exact / exact.abs().amax(-1, keepdim=True)  # so that no square overflows
-    correction = ((unit * exact).sum(-1) / (unit * rounded).sum(-1)).nan_to_num(1, 1, 1)
+    # The order of torch's own sums depends on the device and the axis. This one goes block by block.
+    terms = torch.stack([exact, rounded]).mul_(unit).unflatten(-1, (-1, q.format.run))
+    correction = torch.div(*_by_halves(_by_halves(terms))).nan_to_num(1, 1, 1)
     one = x.new_ones(q.scales.shape[:-2] + (1,) * min(q.ndim, 2))
     wanted = dequantize(QuantizedTensor.from_parts(q.scales, one, _SCALES)) * refined(
         correction, runs, q.format.run
@@ -77,15 +92,15 @@ def _corrected_scales(x: torch.Tensor, q: QuantizedTensor, size: int, key: Any) 
 
 
 def _with_headroom(quantizer: Quantizer) -> Quantizer:
-    """Unbiased stochastic rounding under the same global scale."""
-    encoding = Request(quantizer, -1).encoding
-    target = max(quantizer.format.grid.max * 16 / 17, full_range(encoding) / 448)
-    scale_max = min(full_range(encoding) / target, 448)
-    return Quantizer(quantizer.format, rounding="stochastic", target_max=target, scale_max=scale_max)
+    e = with_headroom(quantizer._encoding(-1))
+    return Quantizer(e.format, rounding=e.rounding, target_max=e.target_max, scale_max=e.scale_max)
 
 
 @traceable
 def _corrected(eden: Eden, x: torch.Tensor, axis: int, groups: Groups | None, key: Any) -> QuantizedTensor:
+    check_float_tensor("quantize", "x", x)
+    if key is not None and fuses(x, request := as_request((eden, axis, key), x.ndim)):
+        return run_requests(x, groups_of_rows("quantize", x, groups), [request])[0]
     q = eden.quantizer(x, axis, groups, key)
     key, x = required_key("Eden", key, "rounding the scales", x.device), x.detach()
     if not isinstance(x.shape[q.axis], torch.SymInt):
@@ -114,10 +129,10 @@ _any_length = Primitive("eden", _run, _shapes)
 
 def _correct(eden: Eden, x: torch.Tensor, q: QuantizedTensor, key: torch.Tensor) -> QuantizedTensor:
     split, length = geometry(q).split, x.shape[q.axis]
-    if split is None and length % _SHORTEST == 0:
+    if split is None and length % SHORTEST_CORRECTED == 0:
         return evolve(q, scales=_corrected_scales(x.float(), q, eden.size, key.flip(0)))
     place, extent = row_indices.places(length, split, x.device)
-    short = (place >= extent // _SHORTEST * _SHORTEST).view(-1, *[1] * (-1 - q.axis))
+    short = (place >= extent // SHORTEST_CORRECTED * SHORTEST_CORRECTED).view(-1, *[1] * (-1 - q.axis))
     scales = _corrected_scales(x.float().masked_fill(short, 0), q, eden.size, key.flip(0))
     rest = _with_headroom(eden.quantizer)(x, q.axis, q.groups, key)
     by_scale = blocks(short.expand(x.shape), geometry(q))[..., 0].bool()
@@ -125,7 +140,7 @@ def _correct(eden: Eden, x: torch.Tensor, q: QuantizedTensor, key: torch.Tensor)
         short
         if q.axis == -2
         else torch.arange(q.data.shape[-1], device=x.device)
-        >= (length // _SHORTEST * _SHORTEST * q.format.element.storage_bits // 8)
+        >= (length // SHORTEST_CORRECTED * SHORTEST_CORRECTED * q.format.element.storage_bits // 8)
     )
     return evolve(
         q, data=torch.where(by_byte, rest.data, q.data), scales=torch.where(by_scale, rest.scales, scales)

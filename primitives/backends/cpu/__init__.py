@@ -37,6 +37,8 @@ class Cpu(Backend):
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
         if primitive == "attention":
             return None
+        if primitive == "scale_rule":
+            return routes.rule_refusal(*operands)
         if primitive == "adamw":
             return adamw.refusal(*operands)
         reasons = [refusals.refusal(primitive, (), ())]

@@ -33,6 +33,13 @@ class Step(NamedTuple):
     """What a strip must be a multiple of."""
     bind: Callable[[Tiling, int], launch.Step]
     """Takes the tiling and the height of its bands."""
+    sheet: int = 1
+    """What that height must be a multiple of, if the kernel works on sheets of so many rows."""
+
+
+def _agree(steps: Sequence[Step]) -> bool:
+    heights = {step.height for step in steps if step.height}
+    return len(heights) < 2 and all(height % step.sheet == 0 for height in heights for step in steps)
 
 
 def spans_of(geometry: Geometry) -> Spans:
@@ -109,10 +116,13 @@ class Passes(Script):
         tasks = math.prod(self.shape[:-2]) * tiling.band_count * tiling.strip_count
         self.add_job(Job(steps, tasks, self.shape.numel()))
 
-    def _one_pass(self, steps: Sequence[Step], height: int | None) -> None:
+    def _one_pass(self, steps: Sequence[Step]) -> None:
+        height = max(step.height or 0 for step in steps)
         (rows, columns), size = self.shape[-2:], self.dtype.itemsize
-        height = height or max(1, _TASK_BYTES // (columns * size))
-        narrowest = 1024 if height <= 64 else PIECE  # a tall tile leaves the cache anyway, so read long rows
+        sheet = max(step.sheet for step in steps)
+        height = height or max(1, _TASK_BYTES // (columns * size * sheet)) * sheet
+        # A tall tile leaves the cache anyway, so read long rows. Sheets fetch each other ahead.
+        narrowest = 1 if sheet > 1 else 1024 if height <= 64 else PIECE
         strip = max(_TASK_BYTES // (min(height, rows or 1) * size), narrowest)
         unit = math.lcm(LANES, *[step.unit for step in steps])
         strip = min(-(-strip // unit) * unit, columns)
@@ -122,15 +132,13 @@ class Passes(Script):
     def add(self, steps: Sequence[Step]) -> None:
         """Have the steps run in order. Neighbours that agree on the bands share one pass over memory."""
         together: list[Step] = []
-        height = None
         for step in steps:
-            if height and step.height not in (None, height):
-                self._one_pass(together, height)
+            if not _agree([*together, step]):
+                self._one_pass(together)
                 together = []
             together.append(step)
-            height = step.height or height
         if together:
-            self._one_pass(together, height)
+            self._one_pass(together)
 
     def giving(self, values: Sequence[Callable[[Frame], T]]) -> Callable[..., list[T]]:
         """A function from the inputs of a run to these values of its frame."""

@@ -4,6 +4,9 @@ The first rotates and finds maxima. The second encodes. For blocks along one axi
 block scales as it encodes, so only a measured global scale needs a first pass. Other scales are few. A kernel
 chooses them in between if they follow from the maxima alone, and otherwise the format does.
 
+Rotations, small tiles and the rules of the FP4 recipes have a kernel that works on sheets
+(`kernels/rules.py`). It rotates again in the second pass, which costs less than storing the result.
+
 Given scales need no first pass. They become NaN over a value that is not finite, which is rare. So the second
 pass looks for such values in each tile that it has encoded, and if there are any the work is done again.
 """
@@ -22,24 +25,26 @@ from mxarray.core.geometry import WHOLE, Geometry
 from mxarray.core.groups import Groups, count_of, placeholder
 from mxarray.core.tensor import QuantizedTensor, refiller
 from mxarray.formats import MinifloatScale
+from mxarray.formats.deviation import DEVIATION
 from mxarray.formats.mx import prescale_correction
-from mxarray.formats.request import GIVEN, Request
+from mxarray.formats.request import GIVEN, Encoding, Request
 from mxarray.formats.scale_type import Choice, extremes_for
 from mxarray.primitives import plans
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.base import Quantize
 from mxarray.primitives.backends.cpu import memory
-from mxarray.primitives.backends.cpu.jit import compiler, launch
+from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.program import Job
 from mxarray.primitives.backends.cpu.jit.script import Frame, Slot
-from mxarray.primitives.backends.cpu.kernels import choose, encode
+from mxarray.primitives.backends.cpu.kernels import choose, encode, rules
 from mxarray.primitives.backends.cpu.kernels import quantize as fused
-from mxarray.primitives.backends.cpu.kernels.tiles import ScaleGrid, Tiling
+from mxarray.primitives.backends.cpu.kernels.tiles import ScaleGrid
 from mxarray.primitives.backends.cpu.passes import GROUPS, SOURCE, Passes, Step, spans_of
-from mxarray.primitives.backends.cpu.reductions import Maxima
+from mxarray.primitives.backends.cpu.reductions import Maxima, RotatedMaxima
 from mxarray.primitives.backends.cpu.sources import Source
 
 _NO_GRID = ScaleGrid(0, 0, 0)
+_FEWEST_ROWS = 32
 
 
 def _whole(passes: Passes, x: Slot, dtype: torch.dtype, groups: Groups | None) -> Maxima:
@@ -52,6 +57,14 @@ def _by_matrix(maxima: torch.Tensor, groups: Groups | None) -> torch.Tensor:
 
 def _word(slot: Slot | None) -> int:
     return 0 if slot is None else slot.word
+
+
+def _suits_sheets(encoding: Encoding, rows: int) -> bool:
+    """`rows` is the mean size of a group. With few rows, most of a sheet would be empty."""
+    if not rules.takes(encoding):
+        return False
+    is_only_way = not fused.takes(encoding) or encoding.corrected or encoding.scale_rule == DEVIATION
+    return bool(is_only_way or (encoding.rotation and rows >= _FEWEST_ROWS))
 
 
 class _Plan:
@@ -70,8 +83,9 @@ class _Plan:
         with_amax: bool = False,
         assumes_finite: bool = True,
     ) -> None:
-        self._passes, self._source = passes, Source(passes, number, like)
-        self._encoding = encoding = like.encoding
+        self._passes, self._encoding = passes, (encoding := like.encoding)
+        self._by_sheets = _suits_sheets(encoding, passes.shape[-2] // (len(groups) if groups else 1))
+        self._source = Source(passes, number, like, rotates=not self._by_sheets)
         groups = None if groups is None else placeholder(len(groups))
         self._geometry = geometry = Geometry(passes.shape, encoding.format, encoding.axis, groups)
         self._width = packing.packed_length(passes.shape[-1], encoding.format.element.storage_bits)
@@ -79,12 +93,15 @@ class _Plan:
         self._assumes_finite = assumes_finite and encoding.measures_nothing and not fused.takes(encoding)
         is_watched = with_amax or self._assumes_finite
         self._amax = [_whole(passes, self._source.x, self._source.dtype, groups)] if is_watched else []
-        if self._assumes_finite or choose.takes_tiles(encoding):
+        if self._assumes_finite:
             self._maxima = {}
-        elif not fused.takes(encoding):
+        elif not (self._by_sheets or fused.takes(encoding)):
             self._maxima = {part: self._measured(geometry, part) for part in extremes_for(encoding)}
         elif encoding.format.outer is None or encoding.is_outer_given:
             self._maxima = {}
+        elif self._by_sheets and encoding.rotation:
+            turn = encoding.axis, encoding.rotation
+            self._maxima = {"size": RotatedMaxima(passes, self._source, geometry.outer, *turn)}
         else:
             self._maxima = {
                 "size": self._measured(geometry.outer, "size" if encoding.format.is_two_level else "finite")
@@ -113,8 +130,8 @@ class _Plan:
         encoding = self._encoding
         if self._assumes_finite:
             extremes = {"size": self._passes.zeros(self._geometry.scale_shape, torch.float32)}
-        if choose.takes_tiles(encoding):
-            steps = self._tile_steps()
+        if self._by_sheets:
+            steps = [self._sheet_step(extremes.get("size"))]
         elif fused.takes(encoding):
             steps = [self._fused_step(extremes.get("size"))]
         elif choose.takes(encoding) and self._geometry.groups is None:
@@ -134,10 +151,11 @@ class _Plan:
         passes, encoding, geometry = self._passes, self._encoding, self._geometry
         scaling = encoding.format.scaling
         if maxima is not None and encoding.format.is_two_level and encoding.format.outer_extent == WHOLE:
-            self._global_scale = stored = passes.empty(geometry.global_shape, torch.float32)
-            kernel = compiler.kernel(choose.global_source, encoding)
-            passes.add_job(Job([(kernel, (maxima.word, stored.word))], math.prod(geometry.global_shape), 0))
-            return maxima.word, stored.word
+            encode, stored = (passes.empty(geometry.global_shape, torch.float32) for _ in range(2))
+            step = compiler.kernel(choose.global_source, encoding), (maxima.word, encode.word, stored.word)
+            passes.add_job(Job([step], math.prod(geometry.global_shape), 0))
+            self._global_scale = stored
+            return encode.word, stored.word
 
         def grids(frame: Frame) -> tuple[torch.Tensor, torch.Tensor]:
             if maxima is None:
@@ -172,7 +190,7 @@ class _Plan:
         if encoding.scale_rule == GIVEN:
             given = passes.tensor(lambda frame: self._source.given(frame, "scale"))
         arguments = fused.Arguments(
-            *outer, self._data.word, self._width, self._scales.word, *shape[-2:], _word(given)
+            *outer, self._data.word, self._width, self._scales.word, shape[-2], shape[-1], _word(given)
         )
         return self._step(
             compiler.kernel(fused.source, encoding, self._source.dtype), True, *grid, *arguments
@@ -233,24 +251,30 @@ class _Plan:
         output = encode.Arguments(self._data.word, self._width, _word(self._zero_point))
         return self._step(kernel, False, *self._passes.grid(self._geometry), factors, *output)
 
-    def _tile_steps(self) -> list[Step]:
-        """Each tile is measured, gets its scales and is encoded. The factors replace the maxima."""
-        passes, geometry = self._passes, self._geometry
-        tiles, outer, grid = (
-            self._measured(geometry, "size"),
-            self._global_scales(None),
-            passes.grid(geometry.outer),
+    def _sheet_step(self, maxima: Slot | None) -> Step:
+        passes, encoding, geometry, source = self._passes, self._encoding, self._geometry, self._source
+        shape, axis = geometry.scale_shape, rules.axis_of(encoding)
+        if axis == -1:
+            self._scales = passes.by_rows(shape[-1], torch.uint8)
+        else:  # groups leave gaps
+            self._scales = (passes.empty if geometry.groups is None else passes.zeros)(shape, torch.uint8)
+        self._correct_prescale()
+        grid, outer = _NO_GRID, 0
+        if encoding.has_outer:
+            grid, stored = passes.grid(geometry.outer), self._global_scales(maxima)[1]
+            outer = stored if maxima is None else maxima.word
+        arguments = (
+            source.x.word,
+            source.signs,
+            *source.seeds,
+            *source.scale_seeds,
+            *grid,
+            *passes.grid(geometry),
+            *rules.Arguments(outer, self._data.word, self._width, self._scales.word),
         )
-        self._scales = passes.zeros(geometry.scale_shape, self._encoding.format.scale_dtype)
-        kernel = compiler.kernel(choose.tile_source, self._encoding, geometry.spans[-1])
-
-        def choosing(tiling: Tiling, _: int) -> launch.Step:
-            return kernel, (*tiling, 0, *grid, *tiles.found, self._scales.word, *outer)
-
-        def encoding(tiling: Tiling, height: int) -> launch.Step:
-            return self._encoding_step(tiles.found.address).bind(tiling, height)
-
-        return [(step := tiles.step), step._replace(bind=choosing), step._replace(bind=encoding)]
+        kernel = compiler.kernel(rules.source, encoding, source.dtype)
+        rows, columns = rules.shape_of(encoding).extent(axis)
+        return Step(None, columns, lambda tiling, _: (kernel, (*tiling, *arguments)), rows)
 
     def finish(self) -> "_Result":
         """Also adds what follows the second pass."""

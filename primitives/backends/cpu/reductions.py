@@ -10,9 +10,11 @@ from mxarray.core.geometry import Geometry
 from mxarray.primitives.backends.cpu.jit import compiler, launch
 from mxarray.primitives.backends.cpu.jit.program import Job
 from mxarray.primitives.backends.cpu.jit.script import Frame, Slot
-from mxarray.primitives.backends.cpu.kernels import join, measure
+from mxarray.primitives.backends.cpu.kernels import join, measure, rules
+from mxarray.primitives.backends.cpu.kernels.sheet import Shape
 from mxarray.primitives.backends.cpu.kernels.tiles import Partials, Tiling
 from mxarray.primitives.backends.cpu.passes import GROUPS, Passes, Step, spans_of
+from mxarray.primitives.backends.cpu.sources import Source
 
 _COLUMN_BAND = 128
 
@@ -46,14 +48,15 @@ class Maxima(_Reduction):
 
     def __init__(self, passes: Passes, x: Slot, dtype: torch.dtype, geometry: Geometry, part: str) -> None:
         super().__init__(passes, geometry)
-        self._x, self._kernel = x, compiler.kernel(measure.source, self.spans, part, dtype)
+        self._inputs: tuple[int, ...] = (x.word,)
+        self._kernel = compiler.kernel(measure.source, self.spans, part, dtype)
 
     @property
     def step(self) -> Step:
         return Step(self.height, self.spans.columns or 1, self._bind)
 
     def _bind(self, tiling: Tiling, height: int) -> launch.Step:
-        return self._kernel, (*tiling, self._x.word, *self.partials(tiling, height))
+        return self._kernel, (*tiling, *self._inputs, *self.partials(tiling, height))
 
     def _buffer(self, shape: tuple[int, ...]) -> Slot:
         """The kernel writes to the row of every band, even an empty one."""
@@ -74,6 +77,19 @@ class Maxima(_Reduction):
         )
         passes.add_job(Job([step], math.prod(shape[:-2]), math.prod((*shape[:-2], *self.found[1:]))))
         return out
+
+
+class RotatedMaxima(Maxima):
+    """The largest magnitude of each matrix or group after a rotation, whose result is not kept."""
+
+    def __init__(self, passes: Passes, source: Source, geometry: Geometry, axis: int, rotation: int) -> None:
+        _Reduction.__init__(self, passes, geometry)
+        self._inputs, self._extent = (source.x.word, source.signs), Shape.of(axis, rotation).extent(axis)
+        self._kernel = compiler.kernel(rules.amax_source, axis, rotation, source.dtype)
+
+    @property
+    def step(self) -> Step:
+        return Step(None, self._extent[1], self._bind, self._extent[0])
 
 
 class Sums(_Reduction):

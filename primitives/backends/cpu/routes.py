@@ -11,6 +11,7 @@ from mxarray.formats import Format, e4m3, hif4
 from mxarray.formats.request import Encoding, Request
 from mxarray.primitives.backends.base import Quantize
 from mxarray.primitives.backends.cpu import decode, gradients, hierarchies, pieces, quantize, refusals, search
+from mxarray.primitives.backends.cpu.kernels import rules
 
 Planner = Callable[[torch.Tensor, Groups | None, Sequence[Request]], Quantize]
 
@@ -31,6 +32,12 @@ def encoding_refusal(encoding: Encoding) -> str | None:
     if search.takes(encoding):
         return None
     return _if_awkward(refusals.refusal("quantize", (), [encoding]), encoding.format, encoding.axis)
+
+
+@functools.cache
+def rule_refusal(encoding: Encoding) -> str | None:
+    """For the encodings of `primitives/fusion.py`."""
+    return None if rules.takes(encoding) else "the cpu backend has no kernel for this scale rule"
 
 
 def operand_refusal(primitive: str, q: QuantizedTensor) -> str | None:

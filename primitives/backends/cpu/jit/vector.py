@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 Type: TypeAlias = Any
 Number: TypeAlias = "Value | int | float"
@@ -25,7 +25,7 @@ class _BFloat16(ir.HalfType):  # type: ignore[misc]
 
 
 def width_of(scalar: Type) -> int:
-    return int(scalar.width) if isinstance(scalar, ir.IntType) else {F16: 16, F32: 32}[scalar]
+    return int(scalar.width) if isinstance(scalar, ir.IntType) else {F16: 16, F32: 32, F64: 64}[scalar]
 
 
 def vector_type(scalar: Type, lanes: int | None) -> Type:
@@ -183,11 +183,10 @@ class Value:
         return self._new(self.builder.ashr(self.ir, self.paired(count)[1].ir))
 
     def plus_product(self, a: "Value", b: Number) -> "Value":
-        """`self + a * b` on float32 vectors, fused where the CPU can."""
+        """`self + a * b` on float vectors, fused where the CPU can."""
         a, b = a.paired(b)
-        return self._new(
-            call(self.builder, f"llvm.fmuladd.v{self.lanes}f32", self.ir.type, a.ir, b.ir, self.ir)
-        )
+        name = f"llvm.fmuladd.v{self.lanes}f{width_of(self.scalar)}"
+        return self._new(call(self.builder, name, self.ir.type, a.ir, b.ir, self.ir))
 
     def plus_pair_products(self, a: "Value", b: "Value") -> "Value":
         """Add the two bfloat16 products of each 32-bit lane. AVX-512 only, and it flushes subnormals."""
@@ -217,7 +216,8 @@ class Value:
         return (self.view(I32) & 0x7FFFFFFF).view(F32)
 
     def sqrt(self) -> "Value":
-        return self._new(call(self.builder, f"llvm.sqrt.v{self.lanes}f32", self.ir.type, self.ir))
+        name = f"llvm.sqrt.v{self.lanes}f{width_of(self.scalar)}"
+        return self._new(call(self.builder, name, self.ir.type, self.ir))
 
     def rough_rsqrt(self) -> "Value":
         """`1 / sqrt` to 11 bits or more, for 8 lanes with AVX, or 16 with AVX-512."""

@@ -31,6 +31,20 @@ class Noise:
         return draws(tile.k, self._seeds, run, column if along_rows else row, tile.lanes, along_rows)
 
 
+def _folded(word: Value) -> Value:
+    """The hash's first step. It is linear, so runs and places can each take it before they meet."""
+    result: Value = word ^ word >> 16
+    return result
+
+
+def of_runs(seeds: Seeds, runs: Value) -> Value:
+    return _folded(runs * noise.RUN_STEP + seeds.run.to(I32))
+
+
+def of_places(seeds: Seeds, places: Value) -> Value:
+    return _folded(places * noise.PLACE_STEP + seeds.place.to(I32))
+
+
 def draws(k: Kernel, seeds: Seeds, run: Value, place: Value, lanes: int, along_rows: bool) -> Value:
     """For a vector of neighbouring places in one run, or else of neighbouring runs."""
     runs = (run * noise.RUN_STEP + seeds.run).to(I32)
@@ -39,7 +53,11 @@ def draws(k: Kernel, seeds: Seeds, run: Value, place: Value, lanes: int, along_r
         places += k.iota(lanes) * noise.PLACE_STEP
     else:
         runs += k.iota(lanes) * noise.RUN_STEP
-    word = runs ^ places
-    word = (word ^ word >> 16) * noise.MULTIPLIERS[0]
+    return mixed(_folded(runs), _folded(places))
+
+
+def mixed(runs: Value, places: Value) -> Value:
+    """The draws, from the results of `of_runs` and `of_places`."""
+    word = (runs ^ places) * noise.MULTIPLIERS[0]
     result: Value = (word ^ word >> 15) * noise.MULTIPLIERS[1] >> 32 - noise.BITS
     return result

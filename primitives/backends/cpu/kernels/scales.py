@@ -9,6 +9,7 @@ from mxarray.formats import NAN_SCALE, FloatScale, Format, Minifloat, MinifloatS
 from mxarray.formats.mx import carry
 from mxarray.formats.request import Encoding, float32
 from mxarray.formats.scaling import LARGEST, TINY
+from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I16, I32, Type, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
@@ -23,6 +24,20 @@ class Choice(NamedTuple):
     multiplier: Value
     """For `scaled`. It keeps zero at zero, also where the block is not `usable`."""
     usable: Value
+
+
+class Global(NamedTuple):
+    """See `mxarray.formats.two_level.Global`."""
+
+    amax: Value
+    encode: Value
+    decode: Value
+
+
+def global_scales(amax: Value, encoding: Encoding) -> Global:
+    encode = amax.equals(0).where(1, (full_range(encoding) / amax).min(LARGEST))
+    encode = (amax.view(I32) < INFINITY_BITS).where(encode, math.nan)
+    return Global(amax, encode, 1 / encode)
 
 
 def takes(format: Format) -> bool:

@@ -88,15 +88,19 @@ class ScaleReader:
     """Reads arrays that have the shape of the plain scales. Takes a `ScaleGrid` from the arguments."""
 
     def __init__(self, k: Kernel, spans: Spans, lanes: int = LANES) -> None:
-        self._k, self._spans, self._lanes, self._grid = k, spans, lanes, k.arguments(ScaleGrid)
+        self._k, self._spans, self._lanes, self.grid = k, spans, lanes, k.arguments(ScaleGrid)
+
+    def row(self, row: Value) -> Value:
+        """The row of a matrix's scales that covers this row of its values."""
+        k, span = self._k, self._spans.rows
+        scale_row = k.variable(row * 0 if span is None else row // span)
+        with k.when(self.grid.row_index.differs(0)):
+            scale_row.value = k.load(self.grid.row_index + row * 8, I64)
+        return scale_row.value
 
     def start(self, matrix: Value, row: Value) -> Value:
         """The position of a row's first scale."""
-        k, grid, span = self._k, self._grid, self._spans.rows
-        scale_row = k.variable(row * 0 if span is None else row // span)
-        with k.when(grid.row_index.differs(0)):
-            scale_row.value = k.load(grid.row_index + row * 8, I64)
-        result: Value = (matrix * grid.rows + scale_row.value) * grid.columns
+        result: Value = (matrix * self.grid.rows + self.row(row)) * self.grid.columns
         return result
 
     def load(self, base: Value, scalar: Type, start: Value, column: Value, count: Value | None) -> Value:
