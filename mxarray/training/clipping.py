@@ -8,13 +8,10 @@ from mxarray.core.errors import check_float_tensor
 from mxarray.core.tensor import QuantizedTensor, evolve, stored
 from mxarray.core.validation import check_quantized, check_same_device
 from mxarray.formats.element import code_of
-from mxarray.primitives import layouts
+from mxarray.primitives import clipping, layouts
 from mxarray.primitives.dequantize import dequantize
 from mxarray.transforms.autograd import unlinked
 from mxarray.transforms.tracing import traceable
-
-# A scale that maps a block's maximum onto the last code can miss it by a few roundings.
-_SLACK = 1 + 2.0**-20
 
 
 def _limit(q: QuantizedTensor, value: float) -> torch.Tensor:
@@ -22,7 +19,7 @@ def _limit(q: QuantizedTensor, value: float) -> torch.Tensor:
     element = q.format.grid
     codes = torch.full(q.shape[-1:], code_of(element, value), dtype=torch.int32, device=q.device)
     row = packing.pack(codes.to(torch.uint8), element.storage_bits)
-    return dequantize(evolve(q, data=torch.zeros_like(q.data).add_(row)), torch.float32).mul_(_SLACK)
+    return dequantize(evolve(q, data=torch.zeros_like(q.data).add_(row)), torch.float32).mul_(clipping.SLACK)
 
 
 def limits(q: QuantizedTensor) -> tuple[torch.Tensor | None, torch.Tensor]:
@@ -39,7 +36,9 @@ def clipped(x: torch.Tensor, q: QuantizedTensor) -> torch.Tensor:
     check_same_device("clipped", x=x, q=q)
     if x.shape != q.shape:
         raise ValueError(f"clipped: needs the source of q, of shape {tuple(q.shape)}, got {tuple(x.shape)}.")
-    values, (low, high) = (x.mT if q.transposed else x).detach(), limits(stored(q))
-    mask = values.abs() > high if low is None else (values > high) | (values < low)
-    mask = zero_past_groups(mask, q.groups).bool()
+    values = (x.mT if q.transposed else x).detach()
+    if (mask := clipping.clipped(values, stored(q))) is None:
+        low, high = limits(stored(q))
+        mask = values.abs() > high if low is None else (values > high) | (values < low)
+        mask = zero_past_groups(mask, q.groups).bool()
     return mask.mT if q.transposed else mask

@@ -5,13 +5,15 @@ with `clip_mask` the values that were clipped get no gradient.
 """
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.formats import Request
+from mxarray.core.torch_internals import is_tracked
+from mxarray.formats import Hadamard, Request
+from mxarray.primitives import clipping
 from mxarray.training.clipping import clipped
 from mxarray.training.plan import Plan
 from mxarray.training.recipe import Recipe
@@ -57,18 +59,29 @@ def copies(
     return q, *quantize_many(x, [second], groups=groups), mask
 
 
+def _turned_back(
+    g: torch.Tensor, mask: torch.Tensor | None, request: Request, groups: Groups | None
+) -> torch.Tensor:
+    rotation = cast(Hadamard, request.rotation)
+    if mask is not None and g.is_cpu and not is_tracked(g):
+        signs = rotation.sign_vector(request.rotation_key, g.device)
+        if (result := clipping.pulled_back(g, mask, groups, signs, request.axis)) is not None:
+            return result
+    g = g if mask is None else g.masked_fill(mask, 0)
+    return rotation.inverse(g, request.axis, groups, request.rotation_key)
+
+
 def _pulled_back(
     g: torch.Tensor | None, mask: torch.Tensor | None, request: Request | Skipped, groups: Groups | None
 ) -> torch.Tensor | None:
     """A gradient, taken back through the forward's clipping and rotation."""
     if g is None or isinstance(request, Skipped):
         return None
-    g = g if mask is None else g.masked_fill(mask, 0)
     if request.rotation is None:
-        return g
+        return g if mask is None else g.masked_fill(mask, 0)
     if request.axis == -2 and g.stride(-2) < g.stride(-1):  # the gradient of a transposed view stays one
-        return request.rotation.inverse(g.mT, -1, None, request.rotation_key).mT
-    return request.rotation.inverse(g, request.axis, groups, request.rotation_key)
+        return _turned_back(g.mT, None if mask is None else mask.mT, request.mT, None).mT
+    return _turned_back(g, mask, request, groups)
 
 
 def forward(x: Operand, w: Operand | Prequantized, groups: Groups | None, plan: Plan) -> Any:

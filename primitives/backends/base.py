@@ -136,6 +136,15 @@ class Backend(ABC):
         """The Hadamard transform of the size of `signs`. A backend that refuses it need not have this."""
         raise NotImplementedError
 
+    def clipped(self, x: torch.Tensor, q: QuantizedTensor, slack: float) -> torch.Tensor:
+        """See `primitives/clipping.py`. Only a device with kernels for it has this and the next."""
+        raise NotImplementedError
+
+    def pulled_back(
+        self, g: torch.Tensor, mask: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int
+    ) -> torch.Tensor:
+        raise NotImplementedError
+
     def mla_prolog(self, operands: Any, settings: Any, in_place: bool) -> list[torch.Tensor]:
         """See `primitives/mla.py`. Only a device with a kernel for the whole prolog has this."""
         raise NotImplementedError

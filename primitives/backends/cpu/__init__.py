@@ -15,6 +15,7 @@ from mxarray.primitives.backends.base import Backend, Multiply
 from mxarray.primitives.backends.cpu import (
     adamw,
     attention,
+    clipping,
     products,
     quantize,
     refusals,
@@ -39,6 +40,8 @@ class Cpu(Backend):
             return None
         if primitive == "scale_rule":
             return routes.rule_refusal(*operands)
+        if primitive == "clipped":
+            return clipping.refusal(*operands)
         if primitive == "adamw":
             return adamw.refusal(*operands)
         reasons = [refusals.refusal(primitive, (), ())]
@@ -75,6 +78,12 @@ class Cpu(Backend):
     ) -> torch.Tensor:
         return rotate.rotate(x, groups, signs, axis, inverse)
 
+    def pulled_back(
+        self, g: torch.Tensor, mask: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int
+    ) -> torch.Tensor:
+        return rotate.rotate(g, groups, signs, axis, True, mask)
+
+    clipped = staticmethod(clipping.clipped)
     adamw = staticmethod(adamw.step)
     attention_gradients = staticmethod(attention.backward)
     attention = staticmethod(attention.forward)

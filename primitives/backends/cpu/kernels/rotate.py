@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import floats
 from mxarray.primitives.backends.cpu.kernels.tiles import Tile
 from mxarray.primitives.backends.emulated.rotation import norm
@@ -16,16 +16,25 @@ _REGISTER_STAGES = 2
 class Arguments(NamedTuple):
     out: Any
     signs: Any
+    mask: Any
+    """Of a masking kernel: a bool for each value, which it then reads as zero."""
 
 
 class _Rotate(Tile):
-    def __init__(self, size: int, axis: int, inverse: bool, dtype: torch.dtype) -> None:
+    def __init__(self, size: int, axis: int, inverse: bool, dtype: torch.dtype, masks: bool) -> None:
         super().__init__(dtype, size if axis == -1 else _COLUMN_LANES)
         self.a, self.size, self.inverse = self.k.arguments(Arguments), size, inverse
+        self.masks = masks
         self.halves = [1 << stage for stage in range(size.bit_length() - 1)]
 
     def read(self, row: Value, column: Value, count: Value | None, sign: Value) -> Value:
-        values = floats.widen(self.load(self.source(row), column, count), self.dtype)
+        bits = self.load(self.source(row), column, count)
+        if self.masks:
+            mask = self.k.load(
+                self.row(self.a.mask, row, self.tiling.columns) + column, I8, self.lanes, count
+            )
+            bits &= (mask - 1).to(self.bits, signed=True)
+        values = floats.widen(bits, self.dtype)
         return values if self.inverse else values * sign
 
     def write(
@@ -103,7 +112,7 @@ class _Rotate(Tile):
         k.vectors(self.left, self.right, self.lanes, body)
 
 
-def source(size: int, axis: int, inverse: bool, dtype: torch.dtype) -> str:
-    kernel = _Rotate(size, axis, inverse, dtype)
+def source(size: int, axis: int, inverse: bool, dtype: torch.dtype, masks: bool = False) -> str:
+    kernel = _Rotate(size, axis, inverse, dtype, masks)
     kernel.along_rows() if axis == -1 else kernel.along_columns()
     return kernel.k.finish()
