@@ -1,12 +1,15 @@
 """One matrix product for each group of rows."""
 
+from typing import Any
+
 import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.validation import check_operand
+from mxarray.primitives.backends.base import Multiply
 from mxarray.primitives.groups import groups_for
-from mxarray.primitives.matmul import blocked_axes, check_contraction, for_kernels
+from mxarray.primitives.matmul import blocked_axes, check_contraction, for_kernels, is_for_kernels
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 _NAME = "grouped_matmul"
@@ -59,19 +62,41 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
     return _GROUPED_MATMUL(for_kernels(a), for_kernels(b), groups, dtype=dtype)[0]
 
 
+def plan(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Multiply | None:
+    """`grouped_matmul` for plain memory of these signatures, if the backend has a plan."""
+    if not is_for_kernels(a, b):
+        return None
+    context, rows, device = _GROUPED_MATMUL.context(a, b, groups, dtype=dtype), _rows(a, b), a.device
+    if (run := context.backend.plan_product(a, b, groups, dtype)) is None:
+        return None
+
+    def checked(a: Operand, b: Operand, groups: Any) -> torch.Tensor:
+        groups = groups if device.type == "cpu" else groups_for(_NAME, groups, rows, device)
+        _check_sizes(context, a, b, groups, rows)
+        return run(a, b, groups)
+
+    return checked
+
+
 def _rows(a: Operand, b: Operand) -> int:
     return a.shape[0] if b.ndim == 3 else b.shape[0]
 
 
-def _run(context: Context, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensors:
-    context.check_groups(groups, _rows(a, b))
+def _check_sizes(context: Context, a: Operand, b: Operand, groups: Groups, rows: int) -> None:
+    context.check_groups(groups, rows)
     for name, operand in (("a", a), ("b", b)):
         own = operand.groups if isinstance(operand, QuantizedTensor) else None
-        if own is not None and context.can_read(groups) and own.ends.tolist() != groups.ends.tolist():
+        if own is None or own is groups:
+            continue
+        if context.can_read(groups) and own.ends.tolist() != groups.ends.tolist():
             raise ValueError(
                 f"{_NAME}: got counts {groups.counts.tolist()}, but {name} was quantized with "
                 f"{own.counts.tolist()}. {_REQUANTIZE}"
             )
+
+
+def _run(context: Context, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensors:
+    _check_sizes(context, a, b, groups, _rows(a, b))
     return [context.backend.grouped_matmul(a, b, groups, dtype)]
 
 

@@ -6,9 +6,11 @@ import torch
 
 from mxarray.core.errors import check_float_tensor
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, gridded_parts, stored
+from mxarray.core.torch_internals import is_tracked, tree_leaves
 from mxarray.core.validation import check_operand, check_same_device
 from mxarray.primitives import factors
 from mxarray.primitives.axes import unsqueeze
+from mxarray.primitives.backends.base import Multiply
 from mxarray.primitives.dequantize import dequantize
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
@@ -79,6 +81,28 @@ def check(a: Operand, b: Operand, bias: torch.Tensor | None) -> None:
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """The product of operands of at least two dimensions, blocked along either of their last two axes."""
     return _MATMUL(for_kernels(a), for_kernels(b), bias, dtype=dtype)[0]
+
+
+def is_for_kernels(*operands: Operand) -> bool:
+    """Whether a backend takes them as they are, and no gradient rule is concerned with them."""
+    parts = [x for operand in operands for x in tree_leaves(operand)]
+    return all(for_kernels(x) is x for x in operands) and not any(map(is_tracked, parts))
+
+
+def plan(a: Operand, b: Operand, dtype: torch.dtype) -> Multiply | None:
+    """`matmul` without a bias for plain memory of these signatures, if the backend has a plan."""
+    if a.ndim != 2 or b.ndim != 2 or not is_for_kernels(a, b):
+        return None
+    context = _MATMUL.context(a, b, None, dtype=dtype)
+    run = context.backend.plan_product(a, b, None, dtype)
+    if run is None or all(isinstance(x, torch.Tensor) or x.groups is None for x in (a, b)):
+        return run
+
+    def checked(a: Operand, b: Operand, _: object) -> torch.Tensor:
+        _check_groups(context, a, b)
+        return run(a, b, None)
+
+    return checked
 
 
 def requantized_matmul(

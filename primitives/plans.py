@@ -6,6 +6,14 @@ A signature holds all that its plan depends on, and no values. A plan holds no o
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import torch
+
+from mxarray.core import forks
+from mxarray.core.groups import Groups
+from mxarray.core.tensor import QuantizedTensor, settings
+from mxarray.core.torch_internals import is_eager, memory_signature
+from mxarray.primitives.backends import selection
+
 T = TypeVar("T")
 
 _MOST = 2048
@@ -42,3 +50,33 @@ def _keep(key: Hashable, make: Callable[..., T], arguments: tuple[Any, ...]) -> 
 def clear() -> None:
     global _new, _old
     _new, _old = {}, {}
+
+
+def _signature(value: Any) -> Hashable | None:
+    """All that the checks of an operand look at. None if a kernel could not read it as it is."""
+    if value is None:
+        return ()
+    kind = type(value)
+    if kind is Groups:
+        return (ends := memory_signature(value.ends)) and (Groups, ends)
+    if kind is not QuantizedTensor:
+        return memory_signature(value)
+    parts: tuple[Hashable, ...] = memory_signature(value.data), memory_signature(value.scales)
+    if not (value.global_scale is value.zero_point is value.groups is value._link is None):
+        parts += tuple(map(_signature, (value.global_scale, value.zero_point, value.groups, value._link)))
+    return None if None in parts else (settings(value), parts)
+
+
+def eager(
+    make: Callable[..., T], operands: tuple[object, ...], options: Hashable, *arguments: Any
+) -> T | None:
+    """`find` for a public function, whose plan stands for its checks too. None unless the call is eager.
+
+    The signature is that of the operands, the `options`, the forced backend and the grad mode.
+    """
+    if not is_eager() or forks.pool_may_be_dead():
+        return None
+    signatures = tuple(map(_signature, operands))
+    if None in signatures:
+        return None
+    return find(make, (signatures, options, selection.choice.value, torch.is_grad_enabled()), *arguments)

@@ -11,6 +11,7 @@ from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor, assemble, evolve, part_types, parts_of
 from mxarray.formats.request import Encoding, Request
 from mxarray.primitives.axes import smoothed, swap_with_rows
+from mxarray.primitives.backends.base import Quantize
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
 
@@ -42,12 +43,47 @@ def _assembled(
     return assemble(**parts, format=format, axis=encoding.axis, source=x, groups=groups, scale_layout=layout)
 
 
+def _originals(requests: Sequence[Request]) -> list[int]:
+    """For each request, the first that has its bytes."""
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(_identity(number, r), number) for number, r in enumerate(requests)]
+
+
+def _repeated(
+    results: dict[int, QuantizedTensor], originals: list[int], requests: Sequence[Request]
+) -> list[QuantizedTensor]:
+    return [
+        results[n] if first == n else evolve(results[first], axis=requests[n].axis)
+        for n, first in enumerate(originals)
+    ]
+
+
+def plan(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Quantize | None:
+    """`quantize` for plain memory of this signature, if one backend takes all requests and has a plan."""
+    if x.ndim < 2 or any(request.axis < -2 for request in requests):
+        return None
+    context, *others = {_QUANTIZE.context(x, groups, encodings=(request.encoding,)) for request in requests}
+    originals, rows = _originals(requests), x.shape[-2]
+    firsts = sorted(set(originals))
+    run = None if others else context.backend.plan_quantize(x, groups, [requests[n] for n in firsts])
+    if run is None or (groups is None and firsts == originals):
+        return run
+
+    def planned(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
+        context.check_groups(groups, rows)
+        if firsts == originals:
+            return run(x, groups, requests)
+        results = run(x, groups, [requests[n] for n in firsts])
+        return _repeated(dict(zip(firsts, results, strict=True)), originals, requests)
+
+    return planned
+
+
 def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[QuantizedTensor]:
     """Each backend does its share of the requests in one call, so one without a kernel slows no other."""
     shares: dict[Context, list[int]] = {}
-    firsts: dict[Hashable, int] = {}
-    originals = [firsts.setdefault(_identity(number, r), number) for number, r in enumerate(requests)]
-    for number in firsts.values():
+    originals = _originals(requests)
+    for number in sorted(set(originals)):
         shares.setdefault(_QUANTIZE.context(x, groups, encodings=(requests[number].encoding,)), []).append(
             number
         )
@@ -58,10 +94,7 @@ def quantize(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
         )
         for number in numbers:
             results[number] = _assembled(context, x, groups, requests[number].encoding, tensors)
-    return [
-        results[n] if first == n else evolve(results[first], axis=requests[n].axis)
-        for n, first in enumerate(originals)
-    ]
+    return _repeated(results, originals, requests)
 
 
 def quantize_with_amax(

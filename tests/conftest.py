@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mxarray as mx
+from mxarray.primitives import plans
 
 hypothesis.settings.register_profile(
     "quick",
@@ -81,6 +82,15 @@ def _seed():
 def _forget_compiled_code():
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A plan must not outlive what it was made under, or a test would miss the path that it patches in."""
+    patch = monkeypatch.setattr
+    monkeypatch.setattr = lambda *args, **kwargs: (plans.clear(), patch(*args, **kwargs))
+    yield monkeypatch
+    plans.clear()
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -2,15 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 
+from mxarray.core import trees
 from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.core.torch_internals import (
     PyTree,
-    TreeSpec,
     gradient_handle,
     has_dual_level,
     is_plain_autograd,
@@ -18,17 +18,19 @@ from mxarray.core.torch_internals import (
     outer_derivatives,
     storage_id,
     tracking_levels,
-    tree_flatten,
-    tree_unflatten,
     untracked,
     version_of,
 )
+from mxarray.core.trees import Structure
 from mxarray.primitives.backends import selection
 from mxarray.transforms.linear import Sparse, Tensors, transposed
 from mxarray.transforms.replay import Replay, as_output, replayed, replaying, through
 
 T = TypeVar("T")
 _Type: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
+
+
+_VALUES, _AS_THEY_ARE = (QuantizedTensor,), contextlib.nullcontext()
 
 
 class Rules(NamedTuple):
@@ -61,7 +63,8 @@ def is_wanted(value: object) -> bool:
 
 
 def unlinked(value: T) -> T:
-    return cast(T, evolve(value, _link=None)) if isinstance(value, QuantizedTensor) else value
+    is_linked = isinstance(value, QuantizedTensor) and value._link is not None
+    return cast(T, evolve(cast(QuantizedTensor, value), _link=None)) if is_linked else value
 
 
 def straight_through(value: T, source: torch.Tensor | None) -> T:
@@ -74,20 +77,25 @@ def straight_through(value: T, source: torch.Tensor | None) -> T:
 class _Skeleton:
     """A pytree without its tensors, which autograd must own for hooks and version checks to work."""
 
-    def __init__(self, leaves: Sequence[object], tree: TreeSpec) -> None:
-        self._tree = tree
-        self._others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
-        self.size = len(leaves) - len(self._others)
+    def __init__(self, leaves: list[Any], tree: Structure, places: list[int]) -> None:
+        self._leaves, self._tree, self._places, self.size = leaves, tree, places, len(places)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> PyTree:
-        rest, count = iter(tensors), self.size + len(self._others)
-        leaves = [self._others[i] if i in self._others else next(rest) for i in range(count)]
-        return tree_unflatten(leaves, self._tree)
+        leaves = self._leaves[:]
+        for place, tensor in zip(self._places, tensors, strict=True):
+            leaves[place] = tensor
+        return trees.unflatten(leaves, self._tree)
 
 
 def _take_apart(tree: PyTree) -> tuple[list[torch.Tensor], _Skeleton]:
-    leaves, spec = tree_flatten(tree)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], _Skeleton(leaves, spec)
+    leaves, structure = trees.flatten(tree)
+    tensors, places = [], []
+    for place, leaf in enumerate(leaves):
+        if leaf is not None and isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            places.append(place)
+            leaves[place] = None
+    return tensors, _Skeleton(leaves, structure, places)
 
 
 def _positions(values: Sequence[object]) -> list[int | None]:
@@ -131,7 +139,7 @@ class _Call:
     """
 
     outputs: _Skeleton
-    output_tree: TreeSpec
+    output_tree: Structure
     output_positions: list[int | None]
     output_types: list[_Type | None]
     residuals: _Skeleton
@@ -157,15 +165,48 @@ class _Call:
         self._device_type = next(t.device.type for t in tensors if t.is_floating_point())
         self._autocast = _autocast_dtype(self._device_type)
 
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
+    def settings(self) -> contextlib.AbstractContextManager[object]:
         """The backend of the forward pass, and the autocast state that gave the residuals their dtypes."""
-        with selection.backend(*self._choice):
-            if _autocast_dtype(self._device_type) == self._autocast:
-                yield
-            else:
-                with torch.autocast(self._device_type, self._autocast, enabled=self._autocast is not None):
-                    yield
+        is_autocast_same = _autocast_dtype(self._device_type) == self._autocast
+        if is_autocast_same and selection.choice.value == self._choice:
+            return _AS_THEY_ARE
+        stack = contextlib.ExitStack()
+        stack.enter_context(selection.backend(*self._choice))
+        if not is_autocast_same:
+            stack.enter_context(
+                torch.autocast(self._device_type, self._autocast, enabled=self._autocast is not None)
+            )
+        return stack
+
+    def forward(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """Runs the forward rule, and returns the tensors of its output and of its residuals."""
+
+        def zero(device: torch.device) -> torch.Tensor:
+            # Under vmap this is batched if any input is. An unbatched link would sum the batch's cotangents.
+            zeros = [tensor.new_zeros((), dtype=torch.float32).to(device) for tensor in tensors]
+            return sum(zeros[1:], zeros[0])
+
+        given = list(map(unlinked, self.inputs.fill(tensors)))
+        out, residuals = self.rules.forward(given)
+        values, self.output_tree = trees.flatten(out, _VALUES)
+        values = [_linked(value, zero) for value in _unshared(values, tensors)]
+        self.output_positions = _positions(values)
+        self.output_types = [
+            None if position is None else (v.shape, v.dtype, v.device)
+            for position, v in zip(self.output_positions, values, strict=True)
+        ]
+        outputs, self.outputs = _take_apart(values)
+        leaves, tree = trees.flatten(residuals, _VALUES)
+        if any([isinstance(leaf, QuantizedTensor) and leaf._link is not None for leaf in leaves]):
+            residuals = trees.unflatten(map(unlinked, leaves), tree)
+        saved, self.residuals = _take_apart(residuals)
+        self.note_origins(given, leaves)
+        places = {id(tensor): i for i, tensor in enumerate(saved)}
+        self.saved_inputs = {i: places[id(t)] for i, t in enumerate(tensors) if id(t) in places}
+        return outputs, saved
+
+    def constants(self, outputs: Tensors) -> Tensors:
+        return [t for i, t in enumerate(outputs) if i not in self.output_positions]
 
     def note_origins(self, given: Sequence[object], residuals: Sequence[object]) -> None:
         wanted = {id(value): i for i, value in enumerate(given) if self.wanted[i]}
@@ -216,10 +257,10 @@ class _Call:
         residuals = self.residuals.fill([tensor.detach() for tensor in saved])
         if not (self.origins and any(map(is_tracked, inputs))):
             return residuals
-        values, (leaves, tree) = self.values(inputs), tree_flatten(residuals, is_leaf=is_value)
+        values, (leaves, tree) = self.values(inputs), trees.flatten(residuals, _VALUES)
         again = leaves
         if None in self.origins.values():
-            again = tree_flatten(self.rules.forward(values)[1], is_leaf=is_value)[0]
+            again = trees.flatten(self.rules.forward(values)[1], _VALUES)[0]
         if len(again) != len(leaves):
             raise RuntimeError(
                 f"{self.rules.name}: this derivative runs the forward rule again, so it must repeat, but it "
@@ -227,13 +268,13 @@ class _Call:
             )
         for i, origin in self.origins.items():
             leaves[i] = straight_through(leaves[i], carrier(again[i] if origin is None else values[origin]))
-        return tree_unflatten(leaves, tree)
+        return trees.unflatten(leaves, tree)
 
     def pull(self, residuals: PyTree, cotangents: Tensors) -> Sparse:
         """The cotangent of each input, from that of each output that has one."""
         rest = iter(cotangents)
         leaves = [None if kind is None else next(rest) for kind in self.output_types]
-        return self.rules.backward(residuals, tree_unflatten(leaves, self.output_tree))
+        return self.rules.backward(residuals, trees.unflatten(leaves, self.output_tree))
 
     def differentiable(self, results: Sparse, kept: Tensors, cotangents: Tensors) -> Sparse:
         """The results of the backward rule, with the derivatives of both rules."""
@@ -310,23 +351,7 @@ class _Rules(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        def zero(device: torch.device) -> torch.Tensor:
-            # Under vmap this is batched if any input is. An unbatched link would sum the batch's cotangents.
-            zeros = [tensor.new_zeros((), dtype=torch.float32).to(device) for tensor in tensors]
-            return sum(zeros[1:], zeros[0])
-
-        given = [unlinked(value) for value in call.inputs.fill(tensors)]
-        out, residuals = call.rules.forward(given)
-        values, call.output_tree = tree_flatten(out, is_leaf=is_value)
-        values = [_linked(value, zero) for value in _unshared(values, tensors)]
-        call.output_positions = _positions(values)
-        call.output_types = [None if carrier(v) is None else (v.shape, v.dtype, v.device) for v in values]
-        outputs, call.outputs = _take_apart(values)
-        leaves, tree = tree_flatten(residuals, is_leaf=is_value)
-        saved, call.residuals = _take_apart(tree_unflatten([unlinked(leaf) for leaf in leaves], tree))
-        call.note_origins(given, leaves)
-        places = {id(tensor): i for i, tensor in enumerate(saved)}
-        call.saved_inputs = {i: places[id(t)] for i, t in enumerate(tensors) if id(t) in places}
+        outputs, saved = call.forward(tensors)
         token = [tensors[0].new_zeros((), dtype=torch.float32)] if call.has_token else []
         # Autograd writes its history into the very objects returned, so each must be a new one. A rule may
         # hand back an input, a view, a captured tensor, or one tensor twice.
@@ -344,7 +369,7 @@ class _Rules(torch.autograd.Function):
             ctx.types = [(t.shape, t.dtype, t.device) for t in output]
             ctx.save_for_forward(*kept)
         else:
-            constants = [t for i, t in enumerate(output[:count]) if i not in call.output_positions]
+            constants = call.constants(output[:count])
             ctx.mark_non_differentiable(*constants, *output[count : count + call.residuals.size])
         ctx.set_materialize_grads(False)
 
@@ -361,7 +386,7 @@ class _Rules(torch.autograd.Function):
             saved, plain, is_dual = kept[: call.residuals.size], cotangents, has_dual_level()
             if is_dual:  # torch.func turns tangents on again inside any autograd Function
                 saved, plain = [t.detach() for t in saved], [t.detach() for t in cotangents]
-            with untracked():
+            with untracked() if is_dual or torch.is_grad_enabled() else _AS_THEY_ARE:
                 results = call.pull(call.residuals.fill(saved), plain)
         if torch.is_grad_enabled() or is_dual:
             results = call.differentiable(results, kept, cotangents)
@@ -388,13 +413,30 @@ class _Rules(torch.autograd.Function):
         return tuple(results)
 
 
+class _PlainRules(torch.autograd.Function):
+    """`_Rules` for torch's own reverse mode. In this older form, torch applies it several times as fast."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.call, (outputs, saved) = call, call.forward(tensors)
+        outputs = tuple([t.detach() for t in outputs])
+        ctx.save_for_backward(*[t.detach() if t.requires_grad else t for t in saved])
+        if constants := call.constants(outputs):
+            ctx.mark_non_differentiable(*constants)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    backward = staticmethod(_Rules.backward)
+
+
 def apply_rules(rules: Rules, values: Sequence[object], wanted: Sequence[bool]) -> PyTree:
     """The output of `rules.forward(values)`, with derivatives by the values that are `wanted`."""
     tensors, inputs = _take_apart(values)
     call = _Call(rules, values, wanted, tensors, inputs)
-    results = _Rules.apply(call, *tensors)  # type: ignore[no-untyped-call]
-    if call.origins and not (call.saves_inputs or call.has_token):
+    is_plain = not (call.saves_inputs or call.has_token)
+    results = (_PlainRules if is_plain else _Rules).apply(call, *tensors)  # type: ignore[no-untyped-call]
+    if call.origins and is_plain:
         call.leave_traces(tensors)
     if call.saves_inputs:
         results = [t if i in call.output_positions else t.detach() for i, t in enumerate(results)]
-    return tree_unflatten(call.outputs.fill(results[: call.outputs.size]), call.output_tree)
+    return trees.unflatten(call.outputs.fill(results[: call.outputs.size]), call.output_tree)

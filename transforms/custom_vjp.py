@@ -7,20 +7,21 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from mxarray.core import trees
 from mxarray.core.errors import as_int, describe
 from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.core.torch_internals import (
     PyTree,
-    TreeSpec,
     in_forward_mode,
     is_exporting,
+    is_tracked,
     tree_flatten,
     tree_leaves,
     tree_map,
-    tree_unflatten,
 )
+from mxarray.core.trees import Structure
 from mxarray.transforms.autograd import Rules, apply_rules, carrier, is_value, is_wanted
 from mxarray.transforms.linear import Sparse
 from mxarray.transforms.tracing import traceable
@@ -44,7 +45,7 @@ class Definition:
         self.kind, self.push = kind, push
         self.function, self.nondiff, self.rules, self.needs_grad = function, nondiff, rules, needs_grad
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return getattr(self.function, "__name__", self.kind).lstrip("_")
 
@@ -117,9 +118,13 @@ class _Slot(NamedTuple):
     wanted: bool
 
 
+_NO_SLOT = _Slot(None, False)
+
+
 def _slot(value: PyTree) -> _Slot:
-    has_shape = is_value(value) or carrier(value) is not None
-    return _Slot(value.shape if has_shape else None, is_wanted(value))
+    if (tensor := carrier(value)) is not None:
+        return _Slot(value.shape, is_tracked(tensor))
+    return _Slot(value.shape, False) if is_value(value) else _NO_SLOT
 
 
 def _positional(
@@ -139,7 +144,7 @@ def _positional(
             f"{definition.name}: the rules of a {definition.kind} take arguments by position, but "
             f"{', '.join(kwargs)} can only be a keyword. Make it a positional parameter."
         )
-    if any(not 0 <= index < len(args) for index in definition.nondiff):
+    if definition.nondiff and not (definition.nondiff[0] >= 0 and definition.nondiff[-1] < len(args)):
         raise ValueError(
             f"{definition.name}: nondiff_argnums must be from 0 to {len(args) - 1} for {len(args)} "
             f"arguments, got {definition.nondiff}."
@@ -151,8 +156,11 @@ def _positional(
 _FLAT = frozenset([torch.Tensor, QuantizedTensor, torch.dtype, type(None), int])
 
 
+_LEAVES = (QuantizedTensor, Record)
+
+
 def is_leaf(node: object) -> bool:
-    return isinstance(node, (QuantizedTensor, Record))
+    return isinstance(node, _LEAVES)
 
 
 @traceable
@@ -179,21 +187,33 @@ def _call(definition: Definition, args: tuple[PyTree, ...], kwargs: dict[str, Py
     args = _positional(definition, args, kwargs)
     if not (torch.is_grad_enabled() or in_forward_mode()):
         return definition.function(*args)
-    if all(type(arg) in _FLAT and not is_wanted(arg) for arg in args):
+    if _FLAT.issuperset(map(type, args)) and not any(map(is_wanted, args)):
         return definition.function(*args)
-    values, tree = tree_flatten(args, is_leaf=is_leaf)
-    if not any(is_wanted(value) for value in values):
+    # For each argument: its structure, and a slot for each leaf.
+    values: list[PyTree] = []
+    layouts: list[tuple[Structure, list[_Slot]]] = []
+    wanted: list[bool] = []
+    needs: list[bool] = []
+    for index, arg in enumerate(args):
+        leaves, spec = trees.flatten(arg, _LEAVES)
+        slots = list(map(_slot, leaves))
+        values += leaves
+        layouts.append((spec, slots))
+        if index in nondiff:
+            wanted += [False] * len(slots)
+        else:
+            wanted += (own := [slot.wanted for slot in slots])
+            needs.append(True in own)
+    if True not in needs and not any([slot.wanted for _, slots in layouts for slot in slots]):
         return definition.function(*args)
+    prefix = (tuple(needs),) if definition.needs_grad else ()
 
-    # By argument: the structure, and a slot for each leaf.
-    arguments = [tree_flatten(arg, is_leaf=is_leaf) for arg in args]
-    layouts = [(spec, [_slot(leaf) for leaf in leaves]) for leaves, spec in arguments]
-    differentiable = [index for index in range(len(args)) if index not in nondiff]
-    needs = tuple(any(slot.wanted for slot in layouts[index][1]) for index in differentiable)
-    prefix = (needs,) if definition.needs_grad else ()
+    def arguments(leaves: list[PyTree]) -> list[PyTree]:
+        rest = iter(leaves)
+        return [next(rest) if spec is None else trees.unflatten(rest, spec) for spec, _ in layouts]
 
     def forward(leaves: list[PyTree]) -> tuple[PyTree, PyTree]:
-        given = tree_unflatten(leaves, tree)
+        given = arguments(leaves)
         pair = fwd(*prefix, *given)
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
@@ -204,32 +224,32 @@ def _call(definition: Definition, args: tuple[PyTree, ...], kwargs: dict[str, Py
 
     def backward(saved: PyTree, cotangent: PyTree) -> list[torch.Tensor | None]:
         results = bwd(*prefix, *saved[0], saved[1], cotangent)
-        if not isinstance(results, (tuple, list)) or len(results) != len(differentiable):
+        if not isinstance(results, (tuple, list)) or len(results) != len(needs):
             raise TypeError(
                 f"{name}: the backward rule must return a tuple with one cotangent for each of its "
-                f"{len(differentiable)} differentiable arguments, got {structure(results)}. "
+                f"{len(needs)} differentiable arguments, got {structure(results)}. "
                 "Use None for zero, and `(g,)` for a single one."
             )
-        by_index = dict(zip(differentiable, results, strict=True))
-        return [
-            leaf
-            for index, (spec, slots) in enumerate(layouts)
-            for leaf in _checked(
-                f"{name}: the cotangent of argument {index}", by_index.get(index), spec, slots
+        rest, found = iter(results), []
+        for index, (spec, slots) in enumerate(layouts):
+            found += _checked(
+                f"{name}: the cotangent of argument {index}",
+                None if index in nondiff else next(rest),
+                spec,
+                slots,
             )
-        ]
-
-    def push(leaves: list[PyTree], tangents: Sparse) -> Sparse:
-        found: Sparse = definition.push(tree_unflatten(leaves, tree), tangents) if definition.push else ()
         return found
 
-    wanted = [slot.wanted and i not in nondiff for i, (_, slots) in enumerate(layouts) for slot in slots]
+    def push(leaves: list[PyTree], tangents: Sparse) -> Sparse:
+        found: Sparse = definition.push(tuple(arguments(leaves)), tangents) if definition.push else ()
+        return found
+
     return apply_rules(Rules(name, forward, backward, push if definition.push else None), values, wanted)
 
 
 def matched(subject: str, tangent: PyTree, primal: PyTree) -> Sparse:
     """The leaves of `tangent`, checked against `primal`. Only a leaf that is not floating-point has None."""
-    leaves, spec = tree_flatten(primal, is_leaf=is_leaf)
+    leaves, spec = trees.flatten(primal, _LEAVES)
     slots = [_Slot(shape, shape is not None) for shape, _ in map(_slot, leaves)]
     return [
         torch.zeros(x.shape, dtype=x.dtype, device=x.device) if found is None and slot.wanted else found
@@ -272,11 +292,13 @@ def _match(expected: PyTree, found: PyTree) -> list[PyTree] | None:
 
 
 def _checked(
-    subject: str, cotangent: PyTree, spec: TreeSpec, slots: list[_Slot]
+    subject: str, cotangent: PyTree, spec: Structure, slots: list[_Slot]
 ) -> list[torch.Tensor | None]:
     if cotangent is None:
         return [None] * len(slots)
-    expected = tree_unflatten(slots, spec)
+    if spec is None and _fits(slots[0], cotangent):
+        return [cotangent if slots[0].wanted else None]
+    expected = trees.unflatten(slots, spec)
     leaves = _match(expected, cotangent)
     if leaves is None or not all(map(_fits, slots, leaves)):
         raise TypeError(

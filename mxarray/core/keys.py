@@ -1,5 +1,8 @@
 """Explicit random keys: two 32-bit words for Threefry-2x32, held in an int64 tensor of shape (2,)."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from mxarray.core.errors import as_int, describe
@@ -9,20 +12,39 @@ _WORD = 0xFFFFFFFF
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 # The first counter word keeps the children of `split` apart from those of `fold_in`.
 _SPLIT, _FOLD_IN = 0, 1
+_FEW = 64
+
+
+def _rounds(k0: Any, k1: Any, first: Any, second: Any, one: int = 1) -> tuple[Any, Any]:
+    """On tensors, or on Python integers with a word in each 64 bits, for which `one` has a 1 in each."""
+    word = _WORD * one
+    schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA * one)
+    a, b = (first + k0) & word, (second + k1) & word
+    for step in range(1, 6):
+        for bits in _ROTATIONS[(step - 1) % 2]:
+            a = (a + b) & word
+            b = (b << bits | b >> (32 - bits)) & word ^ a
+        a = (a + schedule[step % 3]) & word
+        b = (b + schedule[(step + 1) % 3] + step * one) & word
+    return a, b
 
 
 def threefry(key: torch.Tensor, first: torch.Tensor | int, second: torch.Tensor | int) -> torch.Tensor:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The two output words are on a new last axis."""
-    k0, k1 = key[0] & _WORD, key[1] & _WORD
-    schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
-    a, b = (first + k0) & _WORD, (second + k1) & _WORD
-    for step in range(1, 6):
-        for bits in _ROTATIONS[(step - 1) % 2]:
-            a = (a + b) & _WORD
-            b = ((b << bits) & _WORD | b >> (32 - bits)) ^ a
-        a = (a + schedule[step % 3]) & _WORD
-        b = (b + schedule[(step + 1) % 3] + step) & _WORD
-    return torch.stack([a, b], dim=-1)
+    return torch.stack(_rounds(key[0] & _WORD, key[1] & _WORD, first, second), dim=-1)
+
+
+def _is_readable(key: torch.Tensor) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and key.is_cpu and is_concrete(key)
+
+
+def _on_host(key: torch.Tensor, first: int, seconds: Sequence[int]) -> torch.Tensor:
+    """`threefry` of a few counters. Its 130 torch operators would take thirty times as long."""
+    one = sum(1 << 64 * i for i in range(len(seconds)))
+    k0, k1 = [(word & _WORD) * one for word in key.tolist()]
+    a, b = _rounds(k0, k1, first * one, sum(word << 64 * i for i, word in enumerate(seconds)), one)
+    words = [half >> 64 * i & _WORD for i in range(len(seconds)) for half in (a, b)]
+    return torch.tensor(words, dtype=torch.int64, device="cpu").view(-1, 2)
 
 
 def check_key(operation: str, key: object) -> None:
@@ -72,11 +94,17 @@ def split(key: torch.Tensor, num: int = 2) -> torch.Tensor:
     check_key("random.split", key)
     if not 0 <= as_int("random.split", "num", num) <= _WORD:
         raise ValueError(f"random.split: num must be from 0 to 2**32 - 1, got {num}.")
+    if _is_readable(key) and 0 < num <= _FEW:
+        return _on_host(key, _SPLIT, range(num))
     return threefry(key, _SPLIT, torch.arange(num, device=key.device))
 
 
 def fold_in(key: torch.Tensor, data: int | torch.Tensor) -> torch.Tensor:
     """A key derived from `key` and an integer, such as a step number."""
     check_key("random.fold_in", key)
-    high, low = _words("random.fold_in", "data", data).to(key.device)
+    words = _words("random.fold_in", "data", data).to(key.device)
+    if _is_readable(key) and _is_readable(words):
+        first, second = words.tolist()
+        return _on_host(key, first + _FOLD_IN, [second])[0]
+    high, low = words
     return threefry(key, high + _FOLD_IN, low)

@@ -1,5 +1,6 @@
 """The base of small frozen descriptions: elements, formats, quantizers, recipes."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable
@@ -72,6 +73,12 @@ class Record:
             object.__setattr__(self, name, value)
         key = (self._tag, *[value._key if isinstance(value, Record) else value for value in values])
         object.__setattr__(self, "_key", key)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether it holds no function, however deeply."""
+        fields = [getattr(self, name) for name in self.__match_args__]
+        return all(field._is_plain if isinstance(field, Record) else not callable(field) for field in fields)
 
     def replace(self: R, **changes: Any) -> R:
         """A validated copy with some fields changed."""

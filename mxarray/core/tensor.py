@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mxarray.formats import Format
 
 _PARTS = ("data", "scales", "global_scale", "zero_point")
-_CHILDREN = (*_PARTS, "groups", "_link")
+CHILDREN = (*_PARTS, "groups", "_link")
 _STATIC = ("axis", "dtype", "scale_layout", "transposed", "_padding", "_device_tiles", "_vectors")
 
 
@@ -102,7 +102,8 @@ class QuantizedTensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        is_tiled = self.layout.c0 is not None and not self._device_tiles
+        return self.data.ndim - 2 if is_tiled else self.data.ndim
 
     @property
     def device(self) -> torch.device:
@@ -130,10 +131,13 @@ class QuantizedTensor:
         """The value with its last two axes swapped. Copies nothing."""
         if self.ndim < 2:
             raise ValueError(f"mT: needs at least 2 dimensions, got shape {tuple(self.shape)}.")
+        parts = gridded_parts(self)
+        for name, part in parts.items():
+            parts[name] = part.mT
         return evolve(
             self,
-            **{name: part.mT for name, part in gridded_parts(self).items()},
-            axis={-1: -2, -2: -1}.get(self.axis, self.axis),
+            **parts,
+            axis=self.axis if self.axis < -2 else -3 - self.axis,
             transposed=not self.transposed,
             _link=None if self._link is None else self._link.mT,
         )
@@ -201,8 +205,9 @@ class QuantizedTensor:
 
 Operand: TypeAlias = torch.Tensor | QuantizedTensor
 
-_FIELDS = (*_CHILDREN, *_STATIC, "format", "layout")
-_settings = operator.attrgetter(*_STATIC, "format", "layout")
+_FIELDS = (*CHILDREN, *_STATIC, "format", "layout")
+settings = operator.attrgetter(*_STATIC, "format._key", "layout._key")
+"""The fields of a value that are not tensors, in plain values."""
 
 
 def _build(fields: dict[str, Any]) -> QuantizedTensor:
@@ -289,7 +294,7 @@ def signature(x: Operand) -> Hashable:
     if isinstance(x, torch.Tensor):
         return x.shape, x.stride(), x.dtype
     parts = (x.data, x.scales, x.global_scale, x.zero_point, None if x.groups is None else x.groups.ends)
-    return _settings(x), *[part if part is None else (part.shape, part.stride()) for part in parts]
+    return settings(x), *[part if part is None else (part.shape, part.stride()) for part in parts]
 
 
 def link_of(q: QuantizedTensor) -> torch.Tensor:
@@ -360,7 +365,7 @@ def map_parts(function: Callable[[torch.Tensor], torch.Tensor], q: QuantizedTens
 
 def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:
     # torch treats None as a leaf, and vmap rejects it, so absent children are left out.
-    present = tuple([name for name in _CHILDREN if getattr(q, name) is not None])
+    present = tuple([name for name in CHILDREN if getattr(q, name) is not None])
     static = tuple([getattr(q, name) for name in _STATIC])
     return [getattr(q, name) for name in present], (present, static, q.format._key, q.layout._key)
 

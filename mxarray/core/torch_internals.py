@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def register_node(
@@ -37,6 +38,11 @@ def register_node(
         return [(_pytree.SequenceKey(i), child) for i, child in enumerate(children)], context
 
     _pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+
+
+def node_rules(node: object) -> Any:
+    """The `flatten_fn` and `unflatten_fn` of a pytree node. None for a leaf."""
+    return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(node))
 
 
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
@@ -157,7 +163,7 @@ def is_real(tensor: torch.Tensor) -> bool:
 
 def gradient_handle(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor that passes a cotangent of the shape of `tensor` on to it, without keeping it alive."""
-    handle: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # a view has a base
+    handle: torch.Tensor = _UNSAFE_VIEW(tensor, tensor.shape)  # a view has a base
     handle.data = tensor.new_empty(0)
     return handle
 
@@ -202,11 +208,18 @@ def is_concrete(*tensors: torch.Tensor) -> bool:
     return True
 
 
-def is_plain_memory(x: object) -> bool:
-    """Whether a kernel may read `x` straight from its address on the host."""
-    if not (isinstance(x, torch.Tensor) and is_concrete(x) and x.is_cpu):  # a sparse tensor has no storage
-        return False
-    return not (x.is_nested or x.is_neg() or x._is_zerotensor()) and x.is_contiguous()
+def is_eager() -> bool:
+    """Whether no transform, tracer, forward-mode derivative or mode but an `Observer` is at work."""
+    return is_concrete() and torch.autograd.forward_ad._current_level < 0
+
+
+def memory_signature(t: Any) -> Hashable | None:
+    """All that a plan may know of a tensor whose values lie in its memory. None for anything else."""
+    if type(t) not in _PLAIN_TYPES or not torch._C._has_storage(t):  # a sparse tensor has no storage
+        return None
+    if t.is_meta or t.is_nested or t.is_neg() or t._is_zerotensor():
+        return None
+    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -93,7 +94,17 @@ class Request:
     """`quantize_many` calls it with its input, this request, the result and the groups."""
 
     def replace(self, **changes: Any) -> "Request":
-        return attrs.evolve(self, **changes)
+        if not changes.keys() <= _FIELDS:
+            return attrs.evolve(self, **changes)  # which raises
+        copy = object.__new__(Request)
+        copy.__dict__.update(zip(_FIELDS, _values(self), strict=False), **changes)
+        return copy
+
+    def with_keys(self, keys: dict[str, torch.Tensor]) -> "Request":
+        """Other values for its keys, which leaves all that has been worked out from it."""
+        copy = object.__new__(Request)
+        copy.__dict__.update(self.__dict__, **keys)
+        return copy
 
     @property
     def mT(self) -> "Request":
@@ -111,13 +122,17 @@ class Request:
             is_outer_given=self.global_scale is not None,
         )
 
-    @functools.cached_property
-    def signature(self) -> Hashable | None:
-        """All but the values of its tensors. None if the quantizer is a function, which has no plan."""
-        if not isinstance(self.quantizer, Record):
-            return None
+    @property
+    def has_given(self) -> bool:
+        return not (self.scale is self.zero_point is self.global_scale is self.smooth is None)
+
+    @property
+    def signature(self) -> Hashable:
+        """All but the values of its tensors. A function counts only as being one."""
+        q = self.quantizer  # a cache must not keep a function alive, with all that it captures
+        quantizer = q._key if isinstance(q, Record) and q._is_plain else type(q)
         given = self.scale is None, self.zero_point is None, self.global_scale is None, self.smooth is None
-        return self.quantizer._key, self.axis, self.rotation and self.rotation._key, self.transposed, given
+        return quantizer, self.axis, self.rotation and self.rotation._key, self.transposed, given
 
     def signs(self, device: torch.device) -> torch.Tensor | None:
         return None if self.rotation is None else self.rotation.sign_vector(self.rotation_key, device)
@@ -127,6 +142,8 @@ class Request:
         return [value for name in _CHILDREN if isinstance(value := getattr(self, name), torch.Tensor)]
 
 
+_FIELDS = attrs.fields_dict(Request).keys()
+_values = operator.attrgetter(*_FIELDS)
 _CHILDREN = [field.name for field in attrs.fields(Request) if field.name not in ("axis", "transposed")]
 
 

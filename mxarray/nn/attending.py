@@ -19,6 +19,10 @@ _REFUSED = ("indices", "block_indices", "output_attentions")
 """Arguments that would change the result, and that `mx.attention` has nothing for."""
 
 
+def _may_draw(recipe: AttentionRecipe) -> bool:
+    return any([dot._may_draw for dot in recipe.dots])
+
+
 def _implementation(
     module: Any,
     query: torch.Tensor,
@@ -61,7 +65,7 @@ def _implementation(
         softcap=softcap,
         sinks=others.get("s_aux", others.get("sinks")),
         recipe=recipe,
-        key=projecting.draw_key(stream) if projecting.may_draw(*recipe.dots) else None,
+        key=projecting.draw_key(stream) if _may_draw(recipe) else None,
     )
     out = (out if stream is None else stream.ticking(out)).transpose(1, 2).contiguous()
     return out.to(value.dtype), None
@@ -126,7 +130,7 @@ def adopt(
             configs[id(shared)]._attn_implementation = _IMPLEMENTATION
         module.config, module.attention_recipe = configs[id(shared)], recipe
         module._mxarray_attention = _Registration()
-        if key is not None and projecting.may_draw(*recipe.dots):
+        if key is not None and _may_draw(recipe):
             own = random.fold_in(key, zlib.crc32(f"{name} attention".encode()))
             module.attention_keys = KeyStream(own, next(model.parameters()).device).train(module.training)
 

@@ -70,7 +70,7 @@ def _wanted_scale(module: torch.nn.Module, format: Format, device: torch.device)
 
 def with_shared_scale(module: Any, variables: Variables | None) -> Variables | None:
     """`variables`, with the scale that the module's float weight shares with its family, if it does."""
-    family = getattr(module, "_mxarray_family", ())
+    family = module.__dict__.get("_mxarray_family", ())
     if not (family and is_fused(module.recipe)) or "weight" in module._modules:
         return variables
     format, device = module.recipe.forward.rhs.format, held(module, "weight").device

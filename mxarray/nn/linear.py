@@ -19,7 +19,7 @@ def recipe_repr(recipe: projecting.Rule) -> str:
 
 
 def _biased(y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return y if bias is None else y + bias.to(y.dtype)
+    return y if bias is None else y + (bias if bias.dtype == y.dtype else bias.to(y.dtype))
 
 
 class Linear(Guarded, torch.nn.Linear):

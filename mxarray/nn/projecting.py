@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -23,7 +23,7 @@ from mxarray.nn.variables import LayerVariables
 from mxarray.nn.weights import Slot, Weight, held
 from mxarray.training import observing
 from mxarray.training.project import project
-from mxarray.training.recipe import Dot, Recipe
+from mxarray.training.recipe import Recipe
 from mxarray.training.variables import Variables, adaptives
 from mxarray.transforms.rules.products import grouped_matmul
 
@@ -47,12 +47,6 @@ def rule_name(rule: Rule | None) -> str:
     return next((name for name, each in presets.items() if each == rule), "custom")
 
 
-def may_draw(*dots: Dot) -> bool:
-    """A user's quantizer may, unless it says otherwise."""
-    parts = [part for dot in dots for part in (dot.lhs, dot.rhs, dot.rotation) if part is not None]
-    return any([not isinstance(part, Record) or getattr(part, "needs_key", True) for part in parts])
-
-
 def draw_key(stream: KeyStream | None) -> torch.Tensor:
     """By default from torch's CPU generator, like dropout: checkpointing and resuming restore that.
 
@@ -67,11 +61,11 @@ def _attribute(weight: str, kind: str) -> str:
 
 
 def _stream(module: torch.nn.Module, weight: str) -> KeyStream | None:
-    return getattr(module, _attribute(weight, "keys"), None)
+    return cast("KeyStream | None", module._modules.get(_attribute(weight, "keys")))
 
 
 def variables_of(module: torch.nn.Module, weight: str) -> LayerVariables | None:
-    return getattr(module, _attribute(weight, "variables"), None)
+    return cast("LayerVariables | None", module._modules.get(_attribute(weight, "variables")))
 
 
 def needs_variables(rule: Rule) -> bool:
@@ -95,7 +89,7 @@ def packed(module: Any, slot: Slot, value: Operand | None = None) -> Packed:
     """A parameter as its layer quantizes it now, or `value [..., K, N]`."""
     name, recipe = slot.attribute, module.recipe
     w, variables = held(module, name), variables_of(module, name)
-    key = draw_key(_stream(module, name)) if may_draw(recipe.forward) else None
+    key = draw_key(_stream(module, name)) if recipe.forward._may_draw else None
     result = Packed(slot.oriented(w).detach() if value is None else value, recipe, key, slot)
     if value is None:
         result.pack(w, fusing.with_shared_scale(module, None if variables is None else variables.current()))
@@ -162,7 +156,9 @@ def apply(
     """The product of `x` and one of the module's weights. `fused` are other weights within `use`."""
     if not isinstance(x, torch.Tensor):
         check_float_tensor("nn.Linear", "the input", x)
-    if (device_type := x.device.type) != "meta" and torch.is_autocast_enabled(device_type):
+    if (device_type := "cpu" if x.is_cpu else x.device.type) != "meta" and torch.is_autocast_enabled(
+        device_type
+    ):
         x = x.to(torch.get_autocast_dtype(device_type))  # the weight is quantized from its own dtype
     if torch.compiler.is_compiling() or not observing.WATCHERS:
         return _apply(module, slot, x, groups, use)
@@ -180,10 +176,15 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
         w, rule = slot.oriented(held(module, name)) if use.w is None else use.w, module.recipe
         if isinstance(rule, Probe):
             return rule(module, slot, x, w, groups, use)
-        draws = not isinstance(rule, Recipe) or may_draw(rule.forward, rule.dgrad, rule.wgrad)
+        draws = (
+            not isinstance(rule, Recipe)
+            or rule.forward._may_draw
+            or rule.dgrad._may_draw
+            or rule.wgrad._may_draw
+        )
     else:
         w, rule = (frozen.weight(use.expert), None) if use.w is None else (use.w, frozen.decoded_recipe)
-        draws = may_draw(frozen.prepared.recipe.forward)
+        draws = frozen.prepared.recipe.forward._may_draw
     key = draw_key(stream) if draws else None
     if key is not None and use.expert is not None:
         key = random.fold_in(key, use.expert)

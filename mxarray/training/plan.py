@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from mxarray import random
@@ -17,10 +18,12 @@ from mxarray.transforms.rules.products import grouped_matmul, matmul
 from mxarray.transforms.rules.quantize_many import Skipped
 
 PRODUCTS = ("forward", "dgrad", "wgrad")
+_KEY_NAMES = [*(f"{product} {side}" for product in PRODUCTS for side in ("lhs", "rhs")), *PRODUCTS]
 _SKIPPED = Skipped()
 
 
-class Signature(NamedTuple):
+@attrs.frozen(slots=False)
+class Signature:
     """All of a call that its plan depends on, but for the keys. It is hashable."""
 
     recipe: Recipe
@@ -29,6 +32,10 @@ class Signature(NamedTuple):
     w_transposed: bool
     wants_dx: bool
     wants_dw: bool
+
+    @functools.cached_property
+    def products(self) -> tuple["Product", ...]:
+        return _products(self)
 
 
 class Product(NamedTuple):
@@ -54,9 +61,8 @@ class Product(NamedTuple):
         return result.mT if self.transposed else result
 
 
-@functools.lru_cache(maxsize=256)
 def _products(signature: Signature) -> tuple[Product, ...]:
-    recipe, x_dtype, w_dtype, w_transposed, wants_dx, wants_dw = signature
+    recipe, x_dtype, w_dtype, w_transposed, wants_dx, wants_dw = attrs.astuple(signature, recurse=False)
 
     def product(name: str, axes: tuple[int, int], dtype: torch.dtype, wanted: bool) -> Product:
         dot, is_wgrad = getattr(recipe, name), name == "wgrad"
@@ -77,8 +83,7 @@ def _products(signature: Signature) -> tuple[Product, ...]:
 
 def split_keys(key: torch.Tensor | None) -> dict[str, torch.Tensor]:
     """The key of each operand, as in "dgrad lhs", and under a product's own name that of its rotation."""
-    names = [*(f"{product} {side}" for product in PRODUCTS for side in ("lhs", "rhs")), *PRODUCTS]
-    return {} if key is None else dict(zip(names, random.split(key, 9).unbind(), strict=True))
+    return {} if key is None else dict(zip(_KEY_NAMES, random.split(key, 9).unbind(), strict=True))
 
 
 class Plan:
@@ -96,17 +101,21 @@ class Plan:
     ) -> None:
         self._signature, self._keys, self._observer = signature, keys, observer
         self._changes: dict[str, dict[str, object]] = {}
+        if not keys and observer is None:
+            self.forward, self.dgrad, self.wgrad = signature.products
 
     def _changed(self, changes: dict[str, dict[str, object]]) -> "Plan":
         """With some fields of the requests replaced, by the operand's name. Flattening drops them."""
         plan = Plan(self._signature, self._keys, self._observer)
         plan._changes = changes
+        for name in PRODUCTS:
+            vars(plan).pop(name, None)
         return plan
 
     def _wanting(self, dx: bool, dw: bool) -> "Plan":
         """With these gradients wanted too."""
         old = self._signature
-        signature = old._replace(wants_dx=old.wants_dx or dx, wants_dw=old.wants_dw or dw)
+        signature = attrs.evolve(old, wants_dx=old.wants_dx or dx, wants_dw=old.wants_dw or dw)
         return Plan(signature, self._keys, self._observer)
 
     @property
@@ -115,15 +124,10 @@ class Plan:
         return self._signature.recipe
 
     def _product(self, number: int) -> Product:
-        try:
-            product = _products(self._signature)[number]
-        except TypeError:  # a user's quantizer that cannot be hashed
-            product = _products.__wrapped__(self._signature)[number]
-        if not (self._keys or self._changes or self._observer):
-            return product
+        product = self._signature.products[number]
         name = PRODUCTS[number]
-        return product._replace(
-            lhs=self._bound(product.lhs, name, "lhs"), rhs=self._bound(product.rhs, name, "rhs")
+        return Product(
+            self._bound(product.lhs, name, "lhs"), self._bound(product.rhs, name, "rhs"), *product[2:]
         )
 
     def _bound(self, request: Request | Skipped, product: str, side: str) -> Request | Skipped:

@@ -16,8 +16,9 @@ from mxarray.core.groups import Groups, equal_groups
 from mxarray.core.keys import required_key
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.validation import check_operand, check_same_device
+from mxarray.primitives import plans
 from mxarray.primitives.groups import groups_for
-from mxarray.training import adaptive_rule, captures, following_rule, observing
+from mxarray.training import adaptive_rule, captures, following_rule, observing, serving
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
 from mxarray.training.recipe import Recipe
@@ -42,19 +43,23 @@ def _built_in_rule() -> Rule:
     return rule
 
 
-def _plan(operation: str, x: Operand, w: Weight, recipe: Recipe, key: torch.Tensor | None) -> Plan:
-    if isinstance(w, PreparedWeight):  # the input needs the same rotation as the weight
-        wanted, keys = (
-            (False, is_wanted(x) and not isinstance(w.dgrad, Skipped), False),
-            split_keys(key) | w.rotation_keys,
-        )
+def _signature(operation: str, x: Operand, w: Weight, recipe: Recipe, key: torch.Tensor | None) -> Signature:
+    if isinstance(w, PreparedWeight):
+        wanted = False, is_wanted(x) and not isinstance(w.dgrad, Skipped), False
     else:
         is_transposed = w.transposed if isinstance(w, QuantizedTensor) else w.stride(-2) < w.stride(-1)
-        wanted, keys = (is_transposed, is_wanted(x), is_wanted(w)), split_keys(key)
+        wanted = is_transposed, is_wanted(x), is_wanted(w)
     for name, is_run in zip(("dgrad", "wgrad"), wanted[1:], strict=True):
         if is_run and key is None and getattr(recipe, name).needs_key:  # better now than in the backward pass
             required_key(operation, key, f"the recipe's {name}", x.device)
-    return Plan(Signature(recipe, x.dtype, w.dtype, *wanted), keys, observing.next_observer())
+    return Signature(recipe, x.dtype, w.dtype, *wanted)
+
+
+def _plan(signature: Signature, w: Weight, key: torch.Tensor | None) -> Plan:
+    keys = split_keys(key)
+    if isinstance(w, PreparedWeight):  # the input needs the same rotation as the weight
+        keys |= w.rotation_keys
+    return Plan(signature, keys, observing.next_observer())
 
 
 def _rule_for(w: Weight, recipe: Recipe) -> Rule:
@@ -83,6 +88,79 @@ def _recipe_for(w: Weight, recipe: Recipe | None, key: torch.Tensor | None) -> R
     return recipe
 
 
+def _checked_recipe(
+    x: torch.Tensor, w: Weight, recipe: Recipe | None, key: torch.Tensor | None, rule: Rule | None
+) -> Recipe:
+    check_float_tensor("project", "x", x)
+    if not isinstance(w, PreparedWeight):
+        check_operand("project", "w", w)
+    recipe = _recipe_for(w, recipe, key)
+    if not (rule is None or callable(rule)):
+        raise TypeError(f"project: rule must be a function (x, w, groups, plan), got {describe(rule)}.")
+    if rule is not None and recipe.follows_forward:
+        raise ValueError(
+            "project: requantize and clip_mask choose a built-in rule, so they cannot go with rule=. "
+            "Turn them off with recipe.replace, and take those steps in your rule."
+        )
+    return recipe
+
+
+def _planned(
+    x: torch.Tensor,
+    w: Weight,
+    groups: Groups | None,
+    recipe: Recipe | None,
+    key: torch.Tensor | None,
+    rule: Rule | None,
+) -> Callable[..., torch.Tensor] | None:
+    """`project` without its checks, for calls of this signature that have no variables."""
+    recipe = _checked_recipe(x, w, recipe, key, rule)
+    if adaptives(recipe) or (groups is None and len(w.shape) > 2):
+        return None
+    rows, own_groups = _checked_rows("project", x, w, groups)
+    signature, built_in = _signature("project", x, w, recipe, key), _rule_for(w, recipe)
+    is_served = isinstance(w, PreparedWeight) and rule is None and key is None and not is_wanted(x)
+    serve = serving.plan(rows, w, own_groups, signature.products[0]) if is_served else None
+    matrix, shape = (None, None) if x.ndim == 2 else (tuple(rows.shape), (*x.shape[:-1], w.shape[-1]))
+
+    def run(
+        x: torch.Tensor, w: Any, groups: Groups | None, key: torch.Tensor | None, rule: Rule | None
+    ) -> torch.Tensor:
+        x = x if matrix is None else x.reshape(matrix)
+        if groups is not None and not x.is_cpu:
+            groups = groups_for("project", groups, x.shape[0], x.device)
+        if serve is not None and observing.CURRENT.get() is None:
+            y = serve(x, w.forward, groups)
+        else:
+            y = (rule or built_in)(x, w, groups, _plan(signature, w, key))
+        return y if shape is None else y.reshape(shape)
+
+    return run
+
+
+def _planned_for(
+    x: torch.Tensor,
+    w: Weight,
+    groups: Groups | None,
+    recipe: Recipe | None,
+    key: torch.Tensor | None,
+    rule: Rule | None,
+) -> Callable[..., torch.Tensor] | None:
+    """A recipe with functions gets no plan, which would keep them alive, with all that they capture."""
+    operands: tuple[object, ...] = x, w, groups, key
+    options: tuple[object, ...] = (type(rule),)
+    if type(w) is PreparedWeight:
+        if not w.recipe._is_plain:
+            return None
+        operands = x, w.forward, groups, key, None if type(w.dgrad) is Skipped else w.dgrad
+        options += w.recipe._key, bool(w.rotation_keys)
+    if recipe is not None:
+        if type(recipe) is not Recipe or not recipe._is_plain:
+            return None
+        options += (recipe._key,)
+    return plans.eager(_planned, operands, options, x, w, groups, recipe, key, rule)
+
+
 @traceable
 def project(
     x: torch.Tensor,
@@ -108,18 +186,9 @@ def project(
     `rule(x, w, groups, plan)` replaces the built-in gradient rule. It gets `x` as a matrix, and an `mx.Plan`.
     `variables`, from `mx.init`, are those of the recipe's adaptive quantizers.
     """
-    check_float_tensor("project", "x", x)
-    if not isinstance(w, PreparedWeight):
-        check_operand("project", "w", w)
-    recipe = _recipe_for(w, recipe, key)
-    if not (rule is None or callable(rule)):
-        raise TypeError(f"project: rule must be a function (x, w, groups, plan), got {describe(rule)}.")
-    if rule is not None and recipe.follows_forward:
-        raise ValueError(
-            "project: requantize and clip_mask choose a built-in rule, so they cannot go with rule=. "
-            "Turn them "
-            "off with recipe.replace, and take those steps in your rule."
-        )
+    if variables is None and (run := _planned_for(x, w, groups, recipe, key, rule)):
+        return run(x, w, groups, key, rule)
+    recipe = _checked_recipe(x, w, recipe, key, rule)
     if groups is None and 2 < len(w.shape) <= x.ndim:
         rows, w, groups, batches = _as_groups("project", x, w)
         y = project_rows("project", rows, w, groups, recipe, key, rule, variables)
@@ -150,7 +219,7 @@ def project_rows(
     # An adaptive quantizer is differentiated by its plain input.
     x = _decoded(x) if "forward_lhs" in adaptives(recipe) else x
     w = _decoded(w) if "forward_rhs" in adaptives(recipe) else w
-    plan, rule = _plan(operation, x, w, recipe, key), rule or _rule_for(w, recipe)
+    plan, rule = _plan(_signature(operation, x, w, recipe, key), w, key), rule or _rule_for(w, recipe)
     is_differentiated = plan.dgrad.wanted or plan.wgrad.wanted
     with captures.watching(recipe, x, w, variables) if is_differentiated else contextlib.nullcontext():
         if variables is None and not adaptives(recipe):

@@ -1,6 +1,7 @@
 """What to quantize in the three products of a training step."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mxarray.core.errors import check_flag, describe
 from mxarray.core.record import Record
@@ -21,6 +22,8 @@ class Dot(Record):
     lhs: Callable[..., Operand] | None
     rhs: Callable[..., Operand] | None
     rotation: Hadamard | None
+    # Whether any part may draw random numbers. A user's quantizer may, unless it says otherwise.
+    _may_draw: bool
 
     def __init__(self, lhs: QuantizerLike, rhs: QuantizerLike, rotation: Hadamard | None = None) -> None:
         check_rotation("Dot", rotation)
@@ -33,6 +36,15 @@ class Dot(Record):
             isinstance(part, Record) and getattr(part, "needs_key", False)
             for part in (self.lhs, self.rhs, self.rotation)
         )
+
+    def _fill(self, *parts: Any) -> None:
+        super()._fill(*parts)
+        draws = [
+            not isinstance(part, Record) or getattr(part, "needs_key", True)
+            for part in parts
+            if part is not None
+        ]
+        object.__setattr__(self, "_may_draw", any(draws))
 
 
 class Recipe(Record):

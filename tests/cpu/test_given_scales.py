@@ -7,7 +7,6 @@ import torch
 
 import mxarray as mx
 from mxarray.core.geometry import Geometry
-from mxarray.primitives import plans
 from mxarray.primitives.backends.cpu import gradients, passes, pieces, routes
 from mxarray.primitives.quantize_gradients import gradients as primitive
 from mxarray.transforms.rules.quantize import quantize_with_amax
@@ -156,7 +155,6 @@ def test_sums_do_not_depend_on_the_threads(format):
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_given_scales_take_one_pass(format, parts, axis, monkeypatch):
     calls, one_pass = [], passes.Passes._one_pass
-    plans.clear()
     monkeypatch.setattr(passes.Passes, "_one_pass", lambda *args: calls.append(one_pass(*args)))
     x = torch.randn(150, 256).bfloat16()
     mx.quantize(x, format, axis, groups=GROUPS, **parts)

@@ -11,10 +11,11 @@ from mxarray.core.errors import FLOAT_DTYPES
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve
 from mxarray.formats import int8
-from mxarray.primitives import factors, given
+from mxarray.primitives import factors, given, plans
 from mxarray.primitives import grouped_matmul as grouped
 from mxarray.primitives import matmul as dense
 from mxarray.primitives.axes import unsqueeze
+from mxarray.primitives.backends.base import Multiply
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
@@ -59,6 +60,25 @@ def _requantization(
     return b, given.fitted(operation, "out_zero_point", zero_point, shape, b.device)
 
 
+def _plan(a: Operand, b: Operand, groups: Groups | None, out_dtype: torch.dtype | None) -> Multiply | None:
+    if not all(isinstance(x, (torch.Tensor, QuantizedTensor)) for x in (a, b)):
+        return None
+    if groups is None:
+        dense.check(a, b, None)
+    else:
+        groups = grouped.check(a, b, groups)
+    if (dtype := a.dtype if out_dtype is None else out_dtype) not in FLOAT_DTYPES:
+        return None
+    return dense.plan(a, b, dtype) if groups is None else grouped.plan(a, b, groups, dtype)
+
+
+def planned_product(
+    a: Operand, b: Operand, groups: Groups | None, out_dtype: torch.dtype | None
+) -> Multiply | None:
+    """The plan of a product without further options, if it has one. A differentiated one has none."""
+    return plans.eager(_plan, (a, b, groups), out_dtype, a, b, groups, out_dtype)
+
+
 @traceable
 def matmul(
     a: Operand,
@@ -78,6 +98,8 @@ def matmul(
     sum before it is scaled, `torch.int32` gives the unscaled sum, and `torch.int8` gives
     `round(result / out_scale) + out_zero_point`, saturated. Those two are single numbers or `[N]`.
     """
+    if bias is out_scale is out_zero_point is None and (run := planned_product(a, b, None, out_dtype)):
+        return run(a, b, None)
     dense.check(a, b, bias)
     dtype = _result_dtype("matmul", a, out_dtype, out_scale, out_zero_point)
     left = unsqueeze(a, 0) if a.ndim == 1 else a
@@ -148,6 +170,9 @@ def grouped_matmul(
 
     Integer results are as in `matmul`.
     """
+    is_plain = out_scale is out_zero_point is None and groups is not None
+    if is_plain and (run := planned_product(a, b, groups, out_dtype)):
+        return run(a, b, groups)
     groups = grouped.check(a, b, groups)
     dtype, by_group = _result_dtype("grouped_matmul", a, out_dtype, out_scale, out_zero_point), b.ndim == 2
     if dtype.is_floating_point:

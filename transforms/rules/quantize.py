@@ -19,13 +19,15 @@ from mxarray.formats import Format, Quantizer, Request
 from mxarray.formats.hadamard import check_rotation
 from mxarray.formats.quantizer import ScaleRule, as_quantizer, check_options
 from mxarray.primitives import dequantize as dequantize_primitive
-from mxarray.primitives import given
+from mxarray.primitives import given, plans
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed
+from mxarray.primitives.backends.base import Quantize
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.rules import scale_gradients
+from mxarray.transforms.rules.quantize_plans import planned
 from mxarray.transforms.tracing import traceable
 
 
@@ -63,6 +65,26 @@ def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, re
         request = request.replace(quantizer=quantizer.replace(scale_rule=None), scale=scale)
     check_axis("quantize", quantizer.format, request.axis, request.encoding.has_global_scale)
     return request
+
+
+def _plan(
+    x: torch.Tensor, what: Format | Quantizer, axis: int, rule: str | None, rounding: str
+) -> Quantize | None:
+    check_float_tensor("quantize", "x", x)
+    quantizer = what if isinstance(what, Quantizer) else Quantizer(what, rule, rounding)
+    if is_wanted(x) or quantizer.needs_key or callable(quantizer.scale_rule):
+        return None
+    return planned(x, None, [for_backend(x, None, quantizer, as_request((quantizer, axis), x.ndim))])
+
+
+def quickly(
+    x: torch.Tensor, what: Format | Quantizer, axis: int, rule: object, rounding: str
+) -> QuantizedTensor | None:
+    """The result of a call without groups, keys or further options, if it has a plan."""
+    if not (type(axis) is int and type(rounding) is str and (rule is None or type(rule) is str)):
+        return None
+    run = plans.eager(_plan, (x,), (what._key, axis, rule, rounding), x, what, axis, rule, rounding)
+    return None if run is None else run(x, None, ())[0]
 
 
 def run_requests(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[QuantizedTensor]:
@@ -103,6 +125,14 @@ def quantize(
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
+    is_usual = groups is key is target_max is symmetric is scale_max is scale is zero_point is smooth is None
+    is_usual = is_usual and global_scale is None and prescale == 1 and gradient == "straight"
+    if (
+        is_usual
+        and type(format) is Format
+        and (q := quickly(x, format, axis, scale_rule, rounding)) is not None
+    ):
+        return q
     check_float_tensor("quantize", "x", x)
     check_choice("quantize", "gradient", gradient, ("straight", "clipped"))
     if scale is None and zero_point is not None:

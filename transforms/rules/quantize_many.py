@@ -1,8 +1,8 @@
 """Several quantizations of one tensor, by built-in quantizers and by users' functions."""
 
 import abc
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -11,12 +11,16 @@ from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Quantizer, Request
+from mxarray.primitives import plans
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.matmul import blocked_axes
 from mxarray.transforms.autograd import is_wanted, straight_through
 from mxarray.transforms.replay import is_replaying
-from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, run_requests
+from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, quickly, run_requests
+from mxarray.transforms.rules.quantize_plans import planned
 from mxarray.transforms.tracing import traceable
+
+Many = Callable[[torch.Tensor, Groups | None, Sequence[Request]], Sequence[Operand]]
 
 
 class Skipped(Record):
@@ -37,6 +41,9 @@ class Prequantized(abc.ABC):
 def call_quantizer(
     quantizer: Quantizer, x: torch.Tensor, axis: int, groups: Groups | None, key: torch.Tensor | None
 ) -> QuantizedTensor:
+    is_usual = groups is None and key is None and not torch.compiler.is_dynamo_compiling()
+    if is_usual and (q := quickly(x, quantizer, axis, None, "nearest")) is not None:
+        return q
     result: QuantizedTensor = quantize_many(x, [(quantizer, axis, key)], groups=groups)[0]
     return result
 
@@ -64,21 +71,16 @@ def quantize_many(
             return _from_quantized(x, requests, groups)
     check_float_tensor("quantize", "x", x)
     assert isinstance(x, torch.Tensor)
-    wanted = [as_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
+    wanted = [r if type(r) is Request else as_request(r, x.ndim) for r in requests if type(r) is not Skipped]
     groups = groups_of_rows("quantize", x, groups)
-    flips = [groups is None and request.transposed for request in wanted]
-    flipped = [request.mT for request, flip in zip(wanted, flips, strict=True) if flip]
-    others = [request for request, flip in zip(wanted, flips, strict=True) if not flip]
-    by_flip = {
-        True: iter([q.mT for q in _quantize_each(x.mT, None, flipped)] if flipped else ()),
-        False: iter(_quantize_each(x, groups, others)),
-    }
-    results = [next(by_flip[flip]) for flip in flips]
+    results = (planned_many(x, groups, wanted) or _arranged(x, groups, wanted, _unplanned))(x, groups, wanted)
     for request, result in zip(wanted, results, strict=True):
         if request.observer is not None and not is_replaying():
             request.observer(x, request, result, groups)
+    if len(results) == len(requests):
+        return tuple(results)
     rest = iter(results)
-    return tuple([request if isinstance(request, Skipped) else next(rest) for request in requests])
+    return tuple([request if type(request) is Skipped else next(rest) for request in requests])
 
 
 def answers(q: QuantizedTensor, request: Request) -> bool:
@@ -101,18 +103,77 @@ def _from_quantized(q: QuantizedTensor, requests: list[Any], groups: Groups | No
     return tuple([q if keep else result for result, keep in zip(rest, kept, strict=True)])
 
 
-def _quantize_each(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> list[Operand]:
-    built_in = {
-        number: for_backend(x, groups, quantizer, request)
-        for number, request in enumerate(requests)
-        if isinstance(quantizer := request.quantizer, Quantizer)
-        and (request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule)))
-    }
-    fused = iter(run_requests(x, groups, list(built_in.values())))
-    return [
-        next(fused) if n in built_in else _call_function(x, request, groups)
-        for n, request in enumerate(requests)
-    ]
+def planned_many(x: torch.Tensor, groups: Groups | None, requests: list[Request]) -> Many | None:
+    """The plan for checked arguments, if the call is plain eager. It calls no observer."""
+    operands, options = [x, groups], []
+    for request in requests:
+        options.append(request.signature)
+        if not (request.key is request.rotation_key is None):
+            operands += request.key, request.rotation_key
+            options.append(True)
+    return plans.eager(_arranged, tuple(operands), tuple(options), x, groups, requests, _planned)
+
+
+def _is_built_in(x: torch.Tensor, request: Request) -> bool:
+    """Whether the primitive does all of it."""
+    return isinstance(quantizer := request.quantizer, Quantizer) and (
+        request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule))
+    )
+
+
+def _for_backend(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[Request]:
+    return [for_backend(x, groups, cast(Quantizer, request.quantizer), request) for request in requests]
+
+
+def _checked_each_time(
+    x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]
+) -> Sequence[Operand]:
+    return run_requests(x, groups, _for_backend(x, groups, requests))
+
+
+def _unplanned(*_: object) -> Many:
+    return _checked_each_time
+
+
+def _planned(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Many:
+    if is_wanted(x) or any(callable(cast(Quantizer, request.quantizer).scale_rule) for request in requests):
+        return _checked_each_time
+    return planned(x, groups, _for_backend(x, groups, requests)) or _checked_each_time
+
+
+def _call_functions(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Sequence[Operand]:
+    return [_call_function(x, request, groups) for request in requests]
+
+
+def _flipped(run: Many) -> Many:
+    """Quantizes a transposed view in the order of its memory."""
+    return lambda x, _, requests: [q.mT for q in run(x.mT, None, [request.mT for request in requests])]
+
+
+def _arranged(
+    x: torch.Tensor, groups: Groups | None, requests: list[Request], plan: Callable[..., Many]
+) -> Many:
+    """Splits the requests by who quantizes, and in which orientation. `plan` gets the built-in ones."""
+    shares: dict[tuple[bool, bool], list[int]] = {}
+    for number, request in enumerate(requests):
+        shares.setdefault((groups is None and request.transposed, _is_built_in(x, request)), []).append(
+            number
+        )
+    parts: list[tuple[Many, list[int]]] = []
+    for (flips, is_built_in), numbers in sorted(shares.items(), reverse=True):
+        own = [requests[n].mT if flips else requests[n] for n in numbers]
+        run = plan(x.mT if flips else x, groups, own) if is_built_in else _call_functions
+        parts.append((_flipped(run) if flips else run, numbers))
+    if len(parts) == 1:
+        return parts[0][0]
+
+    def each(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Sequence[Operand]:
+        results: dict[int, Operand] = {}
+        for run, numbers in parts:
+            results.update(zip(numbers, run(x, groups, [requests[n] for n in numbers]), strict=True))
+        return [results[number] for number in range(len(requests))]
+
+    return each
 
 
 def _call_function(x: torch.Tensor, request: Request, groups: Groups | None) -> Operand:
