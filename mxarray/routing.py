@@ -9,9 +9,12 @@ import torch
 from mxarray.core.errors import as_int, check_float_tensor, describe
 from mxarray.core.groups import Groups, wrap_ends
 from mxarray.core.torch_internals import is_concrete, register_node
-from mxarray.core.validation import check_same_device
+from mxarray.core.validation import are_ends, check_same_device
+from mxarray.primitives import plans
 from mxarray.primitives.backends import selection
+from mxarray.primitives.backends.base import Backend, Sort, Sum
 from mxarray.primitives.primitive import Context, Primitive, Tensors
+from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
 from mxarray.transforms.tracing import traceable
 
@@ -49,13 +52,26 @@ def _unflatten(children: Iterable[Any], _: None) -> Routing:
 register_node(Routing, _flatten, _unflatten)
 
 
-def _sort(context: Context, experts: torch.Tensor, count: int) -> Tensors:
-    ids = experts.flatten()
-    if (ids.is_cpu or context.check) and len(ids) and (largest := int(ids.max())) > count:
+def _kernels(x: torch.Tensor) -> Backend | None:
+    return selection.fused("routing", x.device) if x.is_cpu else None
+
+
+def _check_ids(largest: int, count: int) -> None:
+    if largest > count:
         raise ValueError(
             f"dispatch: expert ids must be below the count, {count}, got {largest}. To drop a choice, "
             f"give it -1 or {count}."
         )
+
+
+def _plan_sort(ids: torch.Tensor, count: int) -> Sort | None:
+    return None if (backend := _kernels(ids)) is None else backend.plan_sort(ids, count)
+
+
+def _sort(context: Context, experts: torch.Tensor, count: int) -> Tensors:
+    ids = experts.flatten()
+    if (ids.is_cpu or context.check) and len(ids):
+        _check_ids(int(ids.max()), count)
     ids, choices = ids.masked_fill(ids < 0, count).sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(count, device=ids.device), right=True)
     places = choices.new_empty(experts.shape)
@@ -73,7 +89,7 @@ _SORT = Primitive("dispatch", _sort, _sort_shapes)
 def _dropped(routing: Routing) -> torch.Tensor | None:
     """Which choices were dropped, `[T, k]`. None where it costs nothing to see that none was."""
     ends = routing.groups.ends
-    if ends.is_cpu and is_concrete(ends) and int(ends[-1]) == len(routing._choices):
+    if ends.is_cpu and is_concrete(ends) and ends.tolist()[-1] == len(routing._choices):
         return None
     return routing._places >= ends[-1]
 
@@ -93,7 +109,19 @@ def _spread(x: torch.Tensor, routing: Routing, weights: torch.Tensor | None = No
     return rows if dropped is None else rows.masked_fill(dropped.flatten()[choices, None], 0)
 
 
+def _plan_sum(
+    rows: torch.Tensor, ends: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None
+) -> Sum | None:
+    is_valid = are_ends(ends) and ends.ndim == 1 and ends.is_cpu and places.dtype == torch.int64
+    if not is_valid or is_wanted(rows) or is_wanted(weights) or (backend := _kernels(rows)) is None:
+        return None
+    return backend.plan_sum(rows, ends, places, weights)
+
+
 def _summed(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None = None) -> torch.Tensor:
+    operands = rows, routing.groups.ends, routing._places, weights
+    if run := plans.eager(_plan_sum, operands, None, *operands):
+        return run(*operands)
     # One gather for each choice: the order of the sum is fixed, and no float32 copy of all rows is made.
     dropped = _dropped(routing)
     if weights is not None:
@@ -152,9 +180,13 @@ def _route(x: torch.Tensor, experts: torch.Tensor, count: int) -> Routing:
             f"{tuple(x.shape)} and {tuple(experts.shape)}. Merge batch dimensions with .flatten(0, -2)."
         )
     check_same_device("dispatch", x=x, experts=experts)
-    context = Context("dispatch", selection.load("reference"), selection.choice.value[1])
     ids = (experts if experts.ndim == 2 else experts[:, None]).long()
-    ends, choices, places = _SORT.bind(context, ids, count=count)
+    if run := plans.eager(_plan_sort, (ids,), count, ids, count):
+        (ends, choices, places), largest = run(ids)
+        _check_ids(largest, count)
+    else:
+        context = Context("dispatch", selection.load("reference"), selection.choice.value[1])
+        ends, choices, places = _SORT.bind(context, ids, count=count)
     return Routing(wrap_ends(ends), choices, places)
 
 
@@ -195,6 +227,6 @@ def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None =
                 f"combine: weights must have the shape of the choices, {tuple(places.shape)}, got "
                 f"{tuple(weights.shape)}."
             )
-        weights = weights.reshape(places.shape)
+        weights = weights if weights.ndim == 2 else weights.reshape(places.shape)
     check_same_device("combine", rows=rows, routing=places, weights=weights)
     return _combine_rule(rows, routing, weights)

@@ -136,7 +136,6 @@ def check_operand(operation: str, name: str, value: Operand) -> None:
 
 
 def check_same_device(operation: str, **values: Operand | None) -> None:
-    devices = {name: value.device for name, value in values.items() if value is not None}
-    if len(set(devices.values())) > 1:
-        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+    if len({value.device for value in values.values() if value is not None}) > 1:
+        found = ", ".join(f"{name} on {value.device}" for name, value in values.items() if value is not None)
         raise ValueError(f"{operation}: needs one device, got {found}. Move them with .to(device).")

@@ -24,6 +24,10 @@ Multiply = Callable[[Operand, Operand, Groups | None], torch.Tensor]
 """A planned product."""
 
 
+Sort = Callable[[torch.Tensor], tuple[list[torch.Tensor], int]]
+Sum = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
 class Repertoire(NamedTuple):
     """What a backend's kernels were written for. A subclass of a listed type is not that type."""
 
@@ -129,6 +133,18 @@ class Backend(ABC):
     ) -> Multiply | None:
         """The same for the `matmul` of two matrices without a bias, or with groups for `grouped_matmul`."""
         return None
+
+    def plan_sort(self, ids: torch.Tensor, count: int) -> Sort:
+        """See `routing.py`. Only a device with kernels for it has this and the next.
+
+        The plan gives the three tensors of a `Routing`, and the largest id.
+        """
+        raise NotImplementedError
+
+    def plan_sum(
+        self, rows: torch.Tensor, ends: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None
+    ) -> Sum:
+        raise NotImplementedError
 
     def rotate(
         self, x: torch.Tensor, groups: Groups | None, signs: torch.Tensor, axis: int, inverse: bool

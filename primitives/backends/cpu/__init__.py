@@ -21,6 +21,7 @@ from mxarray.primitives.backends.cpu import (
     refusals,
     rotate,
     routes,
+    routing,
 )
 from mxarray.primitives.backends.cpu.jit import compiler
 
@@ -36,7 +37,7 @@ class Cpu(Backend):
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
         if not self._usable:
             return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
-        if primitive == "attention":
+        if primitive in ("attention", "routing"):
             return None
         if primitive == "scale_rule":
             return routes.rule_refusal(*operands)
@@ -84,6 +85,8 @@ class Cpu(Backend):
         return rotate.rotate(g, groups, signs, axis, True, mask)
 
     clipped = staticmethod(clipping.clipped)
+    plan_sort = staticmethod(routing.plan_sort)
+    plan_sum = staticmethod(routing.plan_sum)
     adamw = staticmethod(adamw.step)
     attention_gradients = staticmethod(attention.backward)
     attention = staticmethod(attention.forward)
