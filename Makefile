@@ -11,13 +11,13 @@ VERSIONS ?= .venv-versions
 # The dev install compiles nothing, so each module must be cached when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-versions test-npu torch-npu lint
+.PHONY: demo test test-quick test-versions test-npu test-arm torch-npu lint
 
 demo: .venv/.runtime
 	$(BIN)/mxarray compare
 
 # Two test processes run at once, and their OpenMP threads would spin against each other.
-test test-quick test-versions test-npu: export OMP_NUM_THREADS = 1
+test test-quick test-versions test-npu test-arm: export OMP_NUM_THREADS = 1
 
 test: .venv/.dev torch-npu
 	$(BIN)/pytest -n 2 --dist worksteal
@@ -53,6 +53,16 @@ test-npu-%: .venv/.dev torch-npu
 
 test-old-cann-%: .venv/.dev torch-npu
 	$(BIN)/python -m tests.cann --chip $* --cann 9.0 -m pytest tests/npu -k "double or card_rules or cost or verify or doctor"
+
+# Not part of CI. The cpu kernels as aarch64 code under qemu, on a CPU with the dot-product extension and on
+# one without. `make test-arm ARM_TESTS=tests/cpu/test_search.py` runs every case of one file.
+ARM_TESTS ?= --quick tests/arm tests/cpu tests/primitives
+
+test-arm:
+	$(MAKE) -j 2 --output-sync test-arm-neoverse-n1 test-arm-cortex-a72
+
+test-arm-%: .venv/.dev
+	$(BIN)/python -m tests.arm --cpu $* $(ARM_TESTS)
 
 torch-npu: $(if $(MXARRAY_TORCH_NPU),,.venv/torch_npu/.installed)
 

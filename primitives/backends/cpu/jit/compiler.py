@@ -1,6 +1,7 @@
 """From LLVM text to machine code in this process, through a cache on disk."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -14,6 +15,7 @@ from llvmlite import binding as llvm
 
 from mxarray.primitives.backends.cpu.jit.kernel import ENTRY
 
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _DIGEST = hashlib.sha256().digest_size
 _engines: list[llvm.ExecutionEngine] = []  # they own the loaded code
 _lock = threading.RLock()
@@ -30,13 +32,27 @@ class Target(NamedTuple):
         return f"+{feature}" in self.features.split(",")
 
 
+def _has_dot_product(triple: str) -> bool:
+    """Whether this Arm CPU has `sdot`, which LLVM leaves out of the features that it reports."""
+    if "apple" in triple:
+        return True
+    try:
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    except (AttributeError, OSError, TypeError):  # not Linux
+        return False
+
+
 @functools.cache
 def host() -> Target:
     """This CPU. Like torch's own kernels, ours leave AVX-512 alone under `ATEN_CPU_CAPABILITY=avx2`."""
-    features = llvm.get_host_cpu_features()
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if os.environ.get("ATEN_CPU_CAPABILITY") in ("avx2", "default"):
         features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
+    if triple.startswith(("aarch64", "arm64")):
+        features.setdefault("dotprod", _has_dot_product(triple))
+        # The kernels need only NEON. The CPU's name may imply SVE where the system has switched it off.
+        features.update({name: False for name in ("sve", *features) if name.startswith(("sve", "sme"))})
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten())
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
