@@ -11,6 +11,7 @@ from benchmarks import (
     hierarchies,
     loading,
     mla,
+    models,
     monitor,
     nvfp4,
     optimizer,
@@ -23,6 +24,11 @@ from benchmarks import (
 
 if __name__ == "__main__":
     harness.main(
+        models.generation,
+        models.prefill,
+        models.small_step,
+        models.smollm_step,
+        overhead.layers,
         quantize.against_copy,
         quantize.against_torchao,
         scaled.quantizing,

@@ -1,12 +1,13 @@
 """One matrix product for each group of rows."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.validation import check_operand
+from mxarray.primitives import plans
 from mxarray.primitives.backends.base import Multiply
 from mxarray.primitives.groups import groups_for
 from mxarray.primitives.matmul import blocked_axes, check_contraction, for_kernels, is_for_kernels
@@ -66,12 +67,19 @@ def plan(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Multiply
     """`grouped_matmul` for plain memory of these signatures, if the backend has a plan."""
     if not is_for_kernels(a, b):
         return None
-    context, rows, device = _GROUPED_MATMUL.context(a, b, groups, dtype=dtype), _rows(a, b), a.device
+    run = _plan(_GROUPED_MATMUL.context(a, b, groups, dtype=dtype), a, b, groups, dtype)
+    if run is None or a.device.type == "cpu":
+        return run
+    rows, device = _rows(a, b), a.device
+    return lambda a, b, groups: run(a, b, groups_for(_NAME, cast(Groups, groups), rows, device))
+
+
+def _plan(context: Context, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Multiply | None:
+    rows = _rows(a, b)
     if (run := context.backend.plan_product(a, b, groups, dtype)) is None:
         return None
 
     def checked(a: Operand, b: Operand, groups: Any) -> torch.Tensor:
-        groups = groups if device.type == "cpu" else groups_for(_NAME, groups, rows, device)
         _check_sizes(context, a, b, groups, rows)
         return run(a, b, groups)
 
@@ -96,6 +104,8 @@ def _check_sizes(context: Context, a: Operand, b: Operand, groups: Groups, rows:
 
 
 def _run(context: Context, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> Tensors:
+    if run := plans.eager(_plan, (a, b, groups), (context, dtype), context, a, b, groups, dtype):
+        return [run(a, b, groups)]
     _check_sizes(context, a, b, groups, _rows(a, b))
     return [context.backend.grouped_matmul(a, b, groups, dtype)]
 

@@ -8,7 +8,7 @@ from mxarray.core.errors import check_float_tensor
 from mxarray.core.tensor import Operand, QuantizedTensor, evolve, gridded_parts, stored
 from mxarray.core.torch_internals import is_tracked, tree_leaves
 from mxarray.core.validation import check_operand, check_same_device
-from mxarray.primitives import factors
+from mxarray.primitives import factors, plans
 from mxarray.primitives.axes import unsqueeze
 from mxarray.primitives.backends.base import Multiply
 from mxarray.primitives.dequantize import dequantize
@@ -91,10 +91,11 @@ def is_for_kernels(*operands: Operand) -> bool:
 
 def plan(a: Operand, b: Operand, dtype: torch.dtype) -> Multiply | None:
     """`matmul` without a bias for plain memory of these signatures, if the backend has a plan."""
-    if a.ndim != 2 or b.ndim != 2 or not is_for_kernels(a, b):
-        return None
-    context = _MATMUL.context(a, b, None, dtype=dtype)
-    run = context.backend.plan_product(a, b, None, dtype)
+    return _plan(_MATMUL.context(a, b, None, dtype=dtype), a, b, dtype) if is_for_kernels(a, b) else None
+
+
+def _plan(context: Context, a: Operand, b: Operand, dtype: torch.dtype) -> Multiply | None:
+    run = context.backend.plan_product(a, b, None, dtype) if a.ndim == b.ndim == 2 else None
     if run is None or all(isinstance(x, torch.Tensor) or x.groups is None for x in (a, b)):
         return run
 
@@ -153,6 +154,8 @@ def _check_groups(context: Context, *operands: Operand) -> None:
 
 
 def _run(context: Context, a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> Tensors:
+    if bias is None and (run := plans.eager(_plan, (a, b), (context, dtype), context, a, b, dtype)):
+        return [run(a, b, None)]
     _check_groups(context, a, b)
     return [context.backend.matmul(a, b, bias, dtype)]
 

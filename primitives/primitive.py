@@ -1,11 +1,13 @@
 """The machinery that makes an operation one opaque step for vmap and torch.compile."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import attrs
 import torch
 
-from mxarray.core import forks
+from mxarray.core import forks, trees
 from mxarray.core.errors import check_choice
 from mxarray.core.groups import Groups, check_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, parts_of
@@ -47,7 +49,8 @@ class _VmapInfo(Protocol):
     batch_size: int
 
 
-class _Call(NamedTuple):
+@attrs.frozen(slots=False)
+class _Call:
     """All of a call but its tensors."""
 
     context: Context
@@ -55,9 +58,16 @@ class _Call(NamedTuple):
     present: tuple[bool, ...]
     params: dict[str, object]
 
+    @functools.cached_property
+    def _structure(self) -> trees.Structure:
+        """Torch's own unflattening would rebuild each format on each call."""
+        return trees.flatten(tree_unflatten([0 if present else None for present in self.present], self.tree))[
+            1
+        ]
+
     def operands(self, tensors: Sequence[object]) -> PyTree:
         rest = iter(tensors)
-        return tree_unflatten([next(rest) if present else None for present in self.present], self.tree)
+        return trees.unflatten([next(rest) if present else None for present in self.present], self._structure)
 
 
 # A torch operator takes only tensors and plain values, so a call travels as its description. That is complete

@@ -122,18 +122,19 @@ def _planned(
     is_served = isinstance(w, PreparedWeight) and rule is None and key is None and not is_wanted(x)
     serve = serving.plan(rows, w, own_groups, signature.products[0]) if is_served else None
     matrix, shape = (None, None) if x.ndim == 2 else (tuple(rows.shape), (*x.shape[:-1], w.shape[-1]))
+    as_matrix = torch.Tensor.view if x.is_contiguous() else torch.Tensor.reshape  # the first is quicker
 
     def run(
         x: torch.Tensor, w: Any, groups: Groups | None, key: torch.Tensor | None, rule: Rule | None
     ) -> torch.Tensor:
-        x = x if matrix is None else x.reshape(matrix)
+        x = x if matrix is None else as_matrix(x, *matrix)
         if groups is not None and not x.is_cpu:
             groups = groups_for("project", groups, x.shape[0], x.device)
         if serve is not None and observing.CURRENT.get() is None:
             y = serve(x, w.forward, groups)
         else:
             y = (rule or built_in)(x, w, groups, _plan(signature, w, key))
-        return y if shape is None else y.reshape(shape)
+        return y if shape is None else y.view(*shape)
 
     return run
 

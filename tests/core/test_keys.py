@@ -61,3 +61,15 @@ def test_a_deterministic_rounding_ignores_its_key():
 def test_bad_arguments_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
+def test_keys_on_the_host_are_those_of_a_batch(seed):
+    key = mx.random.key(seed)
+    for derive in (
+        lambda key: mx.random.split(key, 9),
+        lambda key: mx.random.split(key, 64),
+        lambda key: mx.random.fold_in(key, 2**64 - 1),
+        lambda key: mx.random.fold_in(key, 3),
+    ):
+        assert torch.equal(derive(key), torch.vmap(derive)(key[None])[0])
