@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import gemm, memory, products
+from mxarray.primitives import plans
+from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed, products
 
 
 @pytest.fixture(params=[False, True], ids=["float32 GEMM", "bfloat16 GEMM"], autouse=True)
@@ -13,7 +14,11 @@ def small_panels(request, monkeypatch):
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 4096)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 0)
-    monkeypatch.setattr(products, "_without_panels", lambda *_: None)
+    monkeypatch.setattr(few_tokens, "plan", lambda *_: None)
+    monkeypatch.setattr(packed, "plan", lambda *_: None)
+    plans.clear()
+    yield
+    plans.clear()
 
 
 def assert_matches_reference(run):

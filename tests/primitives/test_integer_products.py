@@ -6,14 +6,15 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import gemm, products
+from mxarray.primitives import plans
+from mxarray.primitives.backends.cpu import gemm, packed, products
 from tests.helpers import assert_equal, decoded, spans, varied
 
 AXIS, TENSOR = mx.per_axis(mx.int8), mx.per_tensor(mx.int8)
 COUNTS = [40, 0, 27]
 
 
-@pytest.fixture(params=["reference", "float32 GEMM", "narrow GEMM"], autouse=True)
+@pytest.fixture(params=["reference", "packed GEMM", "float32 GEMM", "narrow GEMM"], autouse=True)
 def kernels(request, monkeypatch):
     is_narrow = request.param == "narrow GEMM"
     monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: is_narrow)
@@ -21,8 +22,12 @@ def kernels(request, monkeypatch):
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 1024)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 64)
+    if request.param != "packed GEMM":
+        monkeypatch.setattr(packed, "plan", lambda *_: None)
+    plans.clear()
     with mx.backend("reference" if request.param == "reference" else "cpu"):
         yield
+    plans.clear()
 
 
 def integers(q):

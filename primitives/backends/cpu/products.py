@@ -1,23 +1,29 @@
-"""Products, one decoded panel at a time, so that no decoded copy of a whole operand exists."""
+"""Which kernels serve a product. None of them makes a decoded copy of a whole operand."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from mxarray.core.groups import Groups
-from mxarray.core.tensor import Operand, QuantizedTensor
-from mxarray.primitives import factors
+from mxarray.core.groups import Groups, count_of
+from mxarray.core.tensor import Operand, QuantizedTensor, signature
+from mxarray.primitives import factors, plans
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.base import Multiply
-from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, stacks
+from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed, stacks
+from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.kernels import strips
+from mxarray.primitives.backends.cpu.kernels.strips import Packing
 from mxarray.primitives.backends.cpu.panels import Panels
 
 _PANEL_ELEMENTS = 1 << 21
 _NARROWEST_PANEL = 256
 _SMALL_MATRIX = 1 << 15
+# Below this many multiplications, a panel's Python costs more than a narrow GEMM saves.
+_SMALL_PRODUCT = 1 << 25
 
 
 def _pieces(whole: range, depth: int, dtype: torch.dtype) -> Iterator[range]:
@@ -34,21 +40,29 @@ def _by_matrix(scales: torch.Tensor | None, stack: Sequence[int], length: int) -
     return scales.flatten(-2).expand(*stack, length).reshape(math.prod(stack), length).contiguous()
 
 
+def _gemm_dtype(a: Operand, b: Operand, dtype: torch.dtype, by_group: bool) -> torch.dtype:
+    """That of the panels for torch's GEMM."""
+    if factors.are_integers(a, b, by_group):
+        assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
+        is_symmetric = a.zero_point is None and b.zero_point is None
+        fits = is_symmetric and a.shape[-1] * factors.largest_term(a, b) < 2**31
+        return torch.int8 if fits and gemm.has_int8_gemm() else torch.float32
+    # A bfloat16 GEMM sums in float32 and rounds once, which is the whole job only for a bfloat16 result.
+    fits = dtype == torch.bfloat16 and gemm.has_bfloat16_gemm() and factors.fit_bfloat16(a, b, by_group)
+    return torch.bfloat16 if fits else torch.float32
+
+
 class _Product:
     def __init__(
         self, a: Operand, b: Operand, dtype: torch.dtype, has_bias: bool = False, group_count: int = 0
     ) -> None:
         """`group_count` is that of a weight gradient."""
         self._by_group = by_group = group_count > 0
-        self._dtype, self._largest_term, self._scales = torch.float32, None, None
+        self._largest_term, self._scales = None, None
         if factors.are_integers(a, b, by_group):
             assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
             self._largest_term = factors.largest_term(a, b)
-            fits = a.zero_point is None and b.zero_point is None and a.shape[-1] * self._largest_term < 2**31
-            self._dtype = torch.int8 if fits and gemm.has_int8_gemm() else torch.float32
-        # A bfloat16 GEMM sums in float32 and rounds once, which is the whole job only for a bfloat16 result.
-        elif dtype == torch.bfloat16 and not has_bias and gemm.has_bfloat16_gemm():
-            self._dtype = torch.bfloat16 if factors.fit_bfloat16(a, b, by_group) else torch.float32
+        self._dtype = _gemm_dtype(a, b, torch.float32 if has_bias else dtype, by_group)
         if self._largest_term or self._dtype == torch.bfloat16:
             a, b, rows, columns = factors.factored(a, b, by_group)
             if rows is not None or columns is not None:
@@ -95,30 +109,72 @@ class _Product:
                 )
 
 
+def _torch_is_faster(a: Operand, b: Operand, count: int | None, dtype: torch.dtype, packing: Packing) -> bool:
+    """Whether torch has a narrow GEMM for this product that makes up for decoding panels from Python."""
+    by_group = count is not None and b.ndim == 2
+    if math.prod(a.shape) * b.shape[-1] < _SMALL_PRODUCT * (count or 1):
+        return False
+    if packing.is_exact:
+        return _gemm_dtype(a, b, dtype, by_group) == torch.int8
+    is_narrower = packing.size == strips.BYTES and not compiler.host().has("amx-bf16")
+    return not is_narrower and _gemm_dtype(a, b, dtype, by_group) == torch.bfloat16
+
+
+def _is_for_torch(a: Operand, b: Operand, dtype: torch.dtype) -> bool:
+    are_plain = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return are_plain and a.dtype == b.dtype == dtype and gemm.is_fast(a, b)  # type: ignore[arg-type]
+
+
+def _by_torch(a: Any, b: Any, _: Groups | None) -> torch.Tensor:
+    return gemm.torch_product(a, b).contiguous()
+
+
 def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> Multiply:
     """The product of two matrices, or either form of a grouped product, with its kernels chosen.
 
     It serves all operands of the same `signature`, whatever their values, routing and number of threads.
     It holds none of these operands' memory.
     """
+    count = count_of(groups)
+    if count is None and _is_for_torch(a, b, dtype):
+        return _by_torch
+    has_weight = isinstance(b, QuantizedTensor) and (count is None or b.ndim == 3)
+    few: Any = few_tokens.plan(a, b, dtype) if has_weight else None  # type: ignore[arg-type]
+    own = packed.plan(a, b, count, dtype)
+    if own is not None and _torch_is_faster(a, b, count, dtype, own.packing):
+        own = None
+    attempts = [attempt for attempt in (few, own) if attempt is not None]
 
-    def general(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
-        return matmul(a, b, None, dtype) if groups is None else grouped_matmul(a, b, groups, dtype)
+    def multiply(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
+        for attempt in attempts:
+            if (out := attempt(a, b, groups)) is not None:
+                return out
+        return _in_panels(a, b, None, dtype) if groups is None else _groups_in_panels(a, b, groups, dtype)
 
-    return general
+    return multiply
 
 
-def _without_panels(a: Operand, w: Operand, groups: Groups | None, dtype: torch.dtype) -> torch.Tensor | None:
-    if not isinstance(w, QuantizedTensor) or (attempt := few_tokens.plan(a, w, dtype)) is None:
-        return None
-    return attempt(a, w, groups)
+def _planned(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> torch.Tensor:
+    key = signature(a), signature(b), count_of(groups), dtype
+    return plans.find(plan, key, a, b, groups, dtype)(a, b, groups)
 
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
-    ends = groups.ends.tolist()
-    if b.ndim == 3 and (out := _without_panels(a, b, groups, dtype)) is not None:
-        return out
-    spans = list(itertools.starmap(range, itertools.pairwise([0, *ends])))
+    return _planned(a, b, groups, dtype)
+
+
+def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    if bias is None and _is_for_torch(a, b, dtype):
+        return _by_torch(a, b, None)
+    if b.ndim > 2 or not (bias is None or bias.is_floating_point()) or (rows := as_one_matrix(a)) is None:
+        return _in_panels(a, b, bias, dtype)
+    sums = _planned(rows, b, None, dtype if bias is None else torch.float32)
+    sums = sums if a.ndim == 2 else sums.view(*a.shape[:-1], b.shape[-1])
+    return sums if bias is None else sums.add_(bias).to(dtype)
+
+
+def _groups_in_panels(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
+    spans = list(itertools.starmap(range, itertools.pairwise([0, *groups.ends.tolist()])))
     product, (height, depth) = _Product(a, b, dtype, group_count=len(spans) if b.ndim == 2 else 0), a.shape
     if b.ndim == 2:
         out = memory.empty((len(spans), height, b.shape[-1]), dtype)
@@ -133,20 +189,8 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
     return out
 
 
-def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+def _in_panels(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     (height, depth), width = a.shape[-2:], b.shape[-1]
-    if (
-        isinstance(a, torch.Tensor)
-        and isinstance(b, torch.Tensor)
-        and bias is None
-        and a.dtype == b.dtype == dtype
-        and gemm.is_fast(a, b)
-    ):
-        return gemm.torch_product(a, b).contiguous()
-    if b.ndim == 2 and (rows := as_one_matrix(a)) is not None:
-        sums = _without_panels(rows, b, None, dtype if bias is None else torch.float32)
-        if sums is not None:
-            return factors.finish(sums.view(*a.shape[:-1], width), None, None, bias, dtype)
     numbers = (torch.arange(math.prod(x.shape[:-2]), device="cpu").view(x.shape[:-2]) for x in (a, b))
     of_a, of_b = torch.broadcast_tensors(*numbers)
     result = memory.empty((*of_a.shape, height, width), dtype)

@@ -178,6 +178,17 @@ class Value:
             return self
         return self._new(self.builder.bitcast(self.ir, ir.IntType(self.lanes))).equals(-1)
 
+    def bits(self) -> "Value":
+        """A mask as an int64, with bit `i` for lane `i`."""
+        return self._new(self.builder.bitcast(self.ir, ir.IntType(self.lanes))).to(I64)
+
+    def lowest_bit(self) -> "Value":
+        """The position of the lowest set bit of an int64 that is not zero."""
+        return self._new(call(self.builder, "llvm.cttz.i64", I64, self.ir, I1(1)))
+
+    def with_lane(self, lane: int, item: "Value") -> "Value":
+        return self._new(self.builder.insert_element(self.ir, item.ir, I32(lane)))
+
     def shift_signed(self, count: int) -> "Value":
         """Shift right, repeating the sign bit."""
         return self._new(self.builder.ashr(self.ir, self.paired(count)[1].ir))

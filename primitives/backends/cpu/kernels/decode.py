@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.formats import Format
+from mxarray.formats import Element, Format
 from mxarray.formats.scaling import LARGEST
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I8, I32, Value
@@ -42,6 +42,19 @@ class Arguments(NamedTuple):
     """A watching kernel sets this byte if a value is unsafe in a bfloat16 GEMM."""
 
 
+def two_scales(scale: Value, outer: Value) -> Value:
+    result: Value = (scale * outer).min(LARGEST).max(-LARGEST)
+    return result
+
+
+def saturated(elements: Value, scaled: Value, element: Element, limit: float) -> Value:
+    """Only an infinite element gives an infinite value."""
+    values = scaled.min(limit).max(-limit)
+    if any(math.isinf(element.value(code)) for code in range(1 << element.bits)):
+        return elements.abs().equals(math.inf).where(scaled, values)
+    return values
+
+
 def source(
     format: Format,
     spans: Spans,
@@ -60,7 +73,6 @@ def source(
     )
     element, lanes, size = format.grid, spans.lanes, dtype.itemsize
     limit = torch.finfo(dtype).max if dtype.is_floating_point else 128
-    has_infinity = any(math.isinf(element.value(code)) for code in range(1 << element.bits))
     matrix, top = k.task // a.band_count, a.top + k.task % a.band_count * a.band
     is_wide = dtype in (torch.bfloat16, torch.float32) and not has_global_scale
     narrow, smallest = lanes16.element_of(format) if is_wide else None, SMALLEST_SAFE if watch else 2.0**-126
@@ -105,13 +117,11 @@ def source(
                     outer = of_row
                     if outer_spans.columns is not None:
                         outer = global_reader.load(a.global_scales, F32, outer_start, column, count)
-                    scale = (scale * outer).min(LARGEST).max(-LARGEST)
+                    scale = two_scales(scale, outer)
                 if format.scale_dtype.is_floating_point or has_global_scale:
                     scale = floats.plain_nan(scale)
                 exact = elements * scale
-                values = exact.min(limit).max(-limit)
-                if has_infinity:
-                    values = elements.abs().equals(math.inf).where(exact, values)
+                values = saturated(elements, exact, element, limit)
                 if watch:
                     tiny = (exact.abs() < SMALLEST_SAFE) & exact.differs(0)
                     unsafe.value |= tiny | (exact.abs() > _LARGEST_SAFE)

@@ -1,0 +1,299 @@
+"""The kernel of a packed product. Each task is a thread, which claims tiles of the result and packs for itself."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from mxarray.primitives.backends.cpu.jit import integers
+from mxarray.primitives.backends.cpu.jit.compiler import Target
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value
+from mxarray.primitives.backends.cpu.kernels import floats, pack, strips
+from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, Packing, Window
+
+BAND = 128
+"""The rows of the left operand that are packed at a time. Stored as columns, they fill whole cache lines."""
+SQUARE = LANES * LINE
+"""The bytes of the sums of one left and one right strip."""
+
+
+class Arguments(NamedTuple):
+    """The arguments of the two packing kernels follow."""
+
+    claimed: Any
+    """Zero. The threads count the tiles here."""
+    pack_left: Any
+    pack_right: Any
+    out: Any
+    ends: Any
+    """The int64 ends of the groups, or 0."""
+    group_count: Any
+    splits_sums: Any
+    """Whether the groups split the summed axis, and not the rows."""
+    height: Any
+    depth: Any
+    width: Any
+    tile_height: Any
+    tile_width: Any
+    scratch: Any
+    scratch_bytes: Any
+    """For each task."""
+
+
+def scratch_bytes(packing: Packing, height: int, width: int, depth: int) -> int:
+    """For tiles of this size, in multiples of `LANES`."""
+    sums = height * width * 4 if depth > packing.depth else SQUARE
+    return (BAND + width) // LANES * (packing.strip_bytes + packing.aside_bytes) + sums
+
+
+class _Squares:
+    """Adds the product of two strips to 16 x 16 sums in memory, some rows at a time in registers."""
+
+    def __init__(self, k: Kernel, packing: Packing, target: Target) -> None:
+        self.k, self.packing, self.target = k, packing, target
+        self.size = integers.vector_bytes(target)
+        self.lanes, self.columns = self.size // 4, range(0, LINE, self.size)
+        most = (integers.register_count(target) - 2) // len(self.columns) - 1
+        self.passes = -(-LANES // most)
+
+    def _in_passes(self, height: Value, body: Any) -> None:
+        """Emit `body(first row, row count)` over the rows. Passes of one count share their code."""
+        count, longer = divmod(LANES, self.passes)
+        middle = longer * (count + 1)
+        for start, stop, rows in ((0, middle, count + 1), (middle, LANES, count)):
+            if start < stop:
+                with self.k.loop(start, height.min(stop), rows) as first:
+                    body(first, rows)
+
+    def add_floats(
+        self, sums: Value, left: Value, right: Value, height: Value, depth: Value, unroll: int
+    ) -> None:
+        k = self.k
+
+        def some_rows(first: Value, rows: int) -> None:
+            places = [
+                [sums + (first + row) * LINE + column for column in self.columns] for row in range(rows)
+            ]
+            totals = [[k.variable(k.load(place, F32, self.lanes)) for place in row] for row in places]
+
+            def step(offset: Value) -> None:
+                parts = [k.load(right + offset + column, F32, self.lanes) for column in self.columns]
+                for row, of_row in enumerate(totals):
+                    factor = k.load(left + first * 4 + offset + row * 4, F32).splat(self.lanes)
+                    for total, part in zip(of_row, parts, strict=True):
+                        total.value = total.value.plus_product(factor, part)
+
+            whole = depth // unroll * (unroll * LINE)
+            with k.loop(0, whole, unroll * LINE) as offset:
+                for line in range(unroll):
+                    step(offset + line * LINE)
+            with k.loop(whole, depth * LINE, LINE) as offset:
+                step(offset)
+            for row, of_row in zip(places, totals, strict=True):
+                for place, total in zip(row, of_row, strict=True):
+                    k.store(place, total.value)
+
+        self._in_passes(height, some_rows)
+
+    def _plus(self, total: Value, a: Value, b: Value) -> Value:
+        if self.packing.size == strips.WORDS:
+            total = integers.plus_word_pairs(self.target, total, a.view(I16), b.view(I16))
+        elif total.scalar == I16:
+            total += integers.byte_pairs(self.target, a.view(I8), b)
+        else:
+            total = integers.plus_byte_quads(self.target, total, a.view(I8), b)
+        # LLVM would otherwise regroup the additions, and run out of registers.
+        return total.opaque() if self.target.has("avx2") else total
+
+    def add_integers(self, sums: Value, left: Value, right: Value, height: Value, depth: Value) -> None:
+        k, packing = self.k, self.packing
+        in_pairs = packing.size == strips.BYTES and integers.sums_bytes_in_pairs(self.target)
+        scalar, end = (
+            I16 if in_pairs else I32,
+            (depth + packing.block - 1) // packing.block * packing.block_bytes,
+        )
+
+        def some_rows(first: Value, rows: int) -> None:
+            with k.loop(LINE, LINE + end, packing.block_bytes) as block:
+                a, b = left + first * 4 + block, right + block
+                zero = k.constant(I8, 0, self.size)
+                starts = [
+                    k.load(b + LINE + c, I8, self.size) if packing.offset else zero for c in self.columns
+                ]
+                totals = [[start.view(scalar) for start in starts] for _ in range(rows)]
+                for line in range(packing.block_head, packing.block_bytes, LINE):
+                    parts = [k.load(b + line + column, I8, self.size) for column in self.columns]
+                    for row, of_row in enumerate(totals):
+                        factor = k.load(a + line + row * 4, F32).splat(self.lanes)
+                        of_row[:] = [
+                            self._plus(t, factor, part) for t, part in zip(of_row, parts, strict=True)
+                        ]
+                for row, of_row in enumerate(totals):
+                    row_scale = k.load(a + row * 4, F32)
+                    for column, total in zip(self.columns, of_row, strict=True):
+                        place = sums + (first + row) * LINE + column
+                        total = integers.widened_pairs(self.target, total) if in_pairs else total
+                        if packing.is_exact:
+                            k.store(place, k.load(place, I32, self.lanes) + total)
+                            continue
+                        scales, before = k.load(b + column, F32, self.lanes), k.load(place, F32, self.lanes)
+                        k.store(place, before.plus_product(total.to(F32) * row_scale, scales))
+
+        self._in_passes(height, some_rows)
+
+    def add_exceptions(self, sums: Value, sides: list[tuple[Value, Value]], height: Value) -> None:
+        """Multiply in float32 at each position where either strip has an exception.
+
+        `sides` has each operand's strip and its lines aside.
+        """
+        k, packing, size = self.k, self.packing, self.packing.depth // 8
+        flags = functools.reduce(operator.or_, (k.load(strip, I64, size // 8) for strip, _ in sides))
+        with k.when(flags.differs(0).bits().differs(0)):
+            gathered, count = [k.buffer(packing.depth * LINE) for _ in sides], k.variable(k.constant(I64, 0))
+            zeros = k.buffer(LINE)
+            k.store(zeros, k.constant(I8, 0, LINE))
+            words = k.variable(flags.differs(0).bits())
+            done = k.variable(k.constant(I64, 0))
+            with k.repeat(lambda: words.value.differs(0)):
+                # One loop for all words and bits, since each loop's end is a mispredicted branch.
+                word = words.value.lowest_bit()
+                own = [k.load(strip + word * 8, I64) for strip, _ in sides]
+                bits = (own[0] | own[1]) ^ done.value
+                bit, is_last = bits.lowest_bit(), (bits & bits - 1).equals(0)
+                done.value = is_last.where(0, done.value | bits & 0 - bits)
+                words.value = is_last.where(words.value & words.value - 1, words.value)
+                position = word * 64 + bit
+                line, shift = strips.place(packing, position % packing.block)
+                for (strip, aside), flag, out, offset in zip(
+                    sides, own, gathered, (packing.offset, 0), strict=True
+                ):
+                    head = strip + LINE + position // packing.block * packing.block_bytes
+                    numbers = k.load(head + packing.block_head + line * LINE, I32, LANES)
+                    if offset:
+                        numbers = (numbers.view(I8) - offset).view(I32)
+                    numbers = (numbers << 32 - 8 * packing.size - shift).shift_signed(32 - 8 * packing.size)
+                    exact = (flag >> bit & 1).equals(0).where(zeros, aside + position * LINE)
+                    values = k.load(exact, F32, LANES).plus_product(numbers.to(F32), k.load(head, F32, LANES))
+                    k.store(out + count.value * LINE, values)
+                count.value += 1
+            self.add_floats(sums, gathered[0], gathered[1], height, count.value, 1)
+
+
+class _Tile(NamedTuple):
+    group: Value
+    group_start: Value
+    top: Value
+    height: Value
+    left: Value
+    width: Value
+    start: Value
+    depth: Value
+    out: Value
+    """The address of its first result."""
+
+
+class _Product:
+    def __init__(self, packing: Packing, dtype: torch.dtype, target: Target) -> None:
+        self.k = k = Kernel()
+        self.packing, self.dtype, self.squares = packing, dtype, _Squares(k, packing, target)
+        self.g = g = k.arguments(Arguments)
+        self.by_group, self.stride = g.splits_sums.differs(0), g.width * dtype.itemsize
+        count = (BAND + g.tile_width) // LANES
+        self.strips = g.scratch + k.task * g.scratch_bytes
+        self.aside = self.strips + count * packing.strip_bytes
+        self.sums = self.aside + count * packing.aside_bytes
+
+    def source(self) -> str:
+        k, g, by_group = self.k, self.g, self.by_group
+        one, across = k.constant(I64, 1), (g.width + g.tile_width - 1) // g.tile_width
+        mine, passed = k.variable(k.fetch_add(k.address, one)), k.variable(one * 0)
+        first = k.variable(one * 0)
+        # The rows past the last group are one more group, with nothing to sum.
+        with k.loop(0, g.group_count + (~by_group).to(I64)) as group:
+            end, is_live = k.variable(g.height), group < g.group_count
+            with k.when(is_live & g.ends.differs(0)):
+                end.value = k.load(g.ends + group * 8, I64)
+            count = end.value - first.value
+            top, height = by_group.where(0, first.value), by_group.where(g.height, count)
+            start, depth = by_group.where(first.value, 0), by_group.where(count, is_live.where(g.depth, 0))
+            out = g.out + by_group.where(group * g.height, top) * self.stride
+            down = (height + g.tile_height - 1) // g.tile_height
+            with k.repeat(lambda: mine.value < passed.value + down * across):
+                number, units = mine.value - passed.value, (height + LANES - 1) // LANES
+                row, stop = ((number // across + i) * units // down * LANES for i in range(2))
+                left = number % across * g.tile_width
+                corner = out + row * self.stride + left * self.dtype.itemsize
+                rows, columns = stop.min(height) - row, (g.width - left).min(g.tile_width)
+                self._fill(_Tile(group, first.value, top + row, rows, left, columns, start, depth, corner))
+                mine.value = k.fetch_add(k.address, one)
+            passed.value += down * across
+            first.value = end.value
+        return k.finish()
+
+    def _pack(self, side: int, tile: _Tile, first: Value, lanes: Value, start: Value, depth: Value) -> None:
+        k, strip = self.k, side * BAND // LANES
+        matrix = self.by_group.where(0, tile.group) if side else tile.group * 0
+        places = self.strips + strip * self.packing.strip_bytes, self.aside + strip * self.packing.aside_bytes
+        window = Window(*places, matrix, tile.group, tile.group_start, first, lanes, start, depth)
+        address = k.buffer(8 * len(window))
+        for word, value in enumerate(window):
+            k.store(address + 8 * word, value)
+        arguments = k.address + 8 * (len(Arguments._fields) + side * 4 * len(pack.Part._fields))
+        k.call_kernel(self.g.pack_right if side else self.g.pack_left, arguments, address)
+
+    def _fill(self, tile: _Tile) -> None:
+        k, packing = self.k, self.packing
+        with k.when(tile.depth.equals(0)), k.loop(0, tile.height) as row:
+            k.clear(tile.out + row * self.stride, tile.width * self.dtype.itemsize)
+        with k.loop(0, tile.depth, packing.depth) as done:
+            depth = (tile.depth - done).min(packing.depth)
+            sums, step = k.variable(self.sums), (tile.depth > packing.depth).to(I64) * SQUARE
+            self._pack(1, tile, tile.left, tile.width, tile.start + done, depth)
+            with k.loop(0, tile.height, BAND) as band:
+                rows = (tile.height - band).min(BAND)
+                self._pack(0, tile, tile.top + band, rows, tile.start + done, depth)
+                with k.loop(0, rows, LANES) as row, k.loop(0, tile.width, LANES) as column:
+                    out = tile.out + (band + row) * self.stride + column * self.dtype.itemsize
+                    is_last = done + depth >= tile.depth
+                    for offset in range(0, SQUARE, LINE):
+                        k.prefetch(sums.value + step + offset)
+                    with k.when(is_last), k.loop(0, LANES) as line:
+                        k.prefetch(out + line * self.stride + LANES * self.dtype.itemsize - 1)
+                    with k.when(done.equals(0)):
+                        k.store(sums.value, k.constant(I8, 0, SQUARE))
+                    numbers = row // LANES, (BAND + column) // LANES
+                    left, right = (self.strips + number * packing.strip_bytes for number in numbers)
+                    if packing.size == strips.FLOATS:
+                        self.squares.add_floats(sums.value, left, right, rows - row, depth, 4)
+                    else:
+                        self.squares.add_integers(sums.value, left, right, rows - row, depth)
+                    if packing.aside_bytes:
+                        asides = (self.aside + number * packing.aside_bytes for number in numbers)
+                        sides = list(zip((left, right), asides, strict=True))
+                        self.squares.add_exceptions(sums.value, sides, rows - row)
+                    with k.when(is_last):
+                        self._write(
+                            out, sums.value, left, right, (rows - row).min(LANES), tile.width - column
+                        )
+                    sums.value += step
+
+    def _write(self, out: Value, sums: Value, left: Value, right: Value, height: Value, width: Value) -> None:
+        k, dtype = self.k, self.dtype
+        for is_whole in (True, False):
+            with k.when(width >= LANES if is_whole else width < LANES), k.loop(0, height) as row:
+                values = k.load(sums + row * LINE, I32 if self.packing.is_exact else F32, LANES)
+                if dtype.is_floating_point:
+                    if self.packing.is_exact:
+                        values = (
+                            values.to(F32)
+                            * k.load(right + LINE, F32, LANES)
+                            * k.load(left + LINE + row * 4, F32)
+                        )
+                    values = floats.narrow(values, dtype, any_nan=True)
+                k.store(out + row * self.stride, values, None if is_whole else width * dtype.itemsize)
+
+
+def source(packing: Packing, dtype: torch.dtype, target: Target) -> str:
+    return _Product(packing, dtype, target).source()

@@ -1,0 +1,354 @@
+"""The kernels that decode a window of an operand straight into strips."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from mxarray.formats import Format, Integer
+from mxarray.primitives.backends.cpu.jit import integers
+from mxarray.primitives.backends.cpu.jit.compiler import Target
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
+from mxarray.primitives.backends.cpu.kernels import codes, decode, floats, quads, scales, strips
+from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, RUN, Packing, Storage, Window
+from mxarray.primitives.backends.cpu.kernels.tiles import Spans
+
+# Between these scales, an int32 sum times one operand's scale is a normal number.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**90
+# Two blocks with norms below the first have an int32 product. Under the second, every value is an int16.
+_LARGEST_NORM, _LARGEST_WORD = 46300, 32750
+_ROUNDER = 1.5 * 2**23
+
+
+class Part(NamedTuple):
+    """The arguments are four of these: the data, scales, global scales and zero points. Strides are bytes."""
+
+    address: Any
+    matrix_stride: Any
+    row_stride: Any
+
+
+class _Run(NamedTuple):
+    """Up to `RUN` positions of one strip."""
+
+    strip: Value
+    aside: Value
+    lane: Value
+    lanes: Value
+    """How many the window has from `lane` on."""
+    position: Value
+    """Within the strip."""
+    depth: Value
+    """How many positions the window has from `position` on."""
+    data: Value
+
+
+class _Packer:
+    def __init__(self, storage: Storage, packing: Packing, bits: int) -> None:
+        self.k = k = Kernel()
+        self.storage, self.packing, self.bits = storage, packing, bits
+        self.data, self.scales, self.global_scales, self.zero_points = (k.arguments(Part) for _ in range(4))
+        self.window = Window(*(k.load(k.task + 8 * word, I64) for word in range(len(Window._fields))))
+
+    @contextmanager
+    def runs(self) -> Iterator[_Run]:
+        """Loop over the window in the order of memory, and fetch the next stored rows meanwhile."""
+        k, w, sums_rows = self.k, self.window, self.storage.sums_rows
+        (rows, height), (columns, width) = [(w.depth, RUN), (w.lanes, LANES)][:: 1 if sums_rows else -1]
+        top, left = (w.start, w.first_lane) if sums_rows else (w.first_lane, w.start)
+        stride, matrix = self.data.row_stride, self.data.address + w.matrix * self.data.matrix_stride
+        with k.loop(0, rows, height) as row, k.loop(0, columns, width) as column:
+            data = matrix + (top + row) * stride + (left + column) * self.bits // 8
+            # Each step takes its share of the rows, over the bytes that a line's worth of steps will read.
+            steps = max(LINE * 8 // (width * self.bits), 1) if self.bits & self.bits - 1 == 0 else 1
+            step = column // width % steps
+            ahead = (
+                data
+                + (height + step * (height // steps)) * stride
+                + (steps - 1 - step) * width * self.bits // 8
+            )
+            for number in range(height // steps):
+                for offset in range(0, width * self.bits // 8, LINE):
+                    k.prefetch(ahead + number * stride + offset)
+            position, lane = (row, column) if sums_rows else (column, row)
+            yield _Run(
+                w.strips + lane // LANES * self.packing.strip_bytes,
+                w.aside + lane // LANES * self.packing.aside_bytes,
+                w.first_lane + lane,
+                w.lanes - lane,
+                position,
+                w.depth - position,
+                data,
+            )
+
+
+def _plain_source(storage: Storage, packing: Packing, dtype: torch.dtype) -> str:
+    packer, size, scalar = (
+        _Packer(storage, packing, 8 * dtype.itemsize),
+        dtype.itemsize,
+        floats.bits_type(dtype),
+    )
+    k = packer.k
+    with packer.runs() as run:
+        start, stride = k.variable(run.data), k.variable(packer.data.row_stride)
+        lanes, depth, target = run.lanes.min(LANES), run.depth.min(RUN), run.strip + run.position * LINE
+        rows, columns, width = (depth, lanes, LANES) if storage.sums_rows else (lanes, depth, RUN)
+        with k.when(lanes < LANES if storage.sums_rows else (lanes < LANES) | (depth < RUN)):
+            padded = k.buffer(RUN * LANES * size)
+            k.clear(padded, k.constant(I64, RUN * LANES * size))
+            with k.loop(0, rows) as row:
+                values = k.load(run.data + row * stride.value, scalar, width, columns * size)
+                k.store(padded + row * width * size, values)
+            start.value, stride.value = padded, k.constant(I64, width * size)
+        if storage.sums_rows:
+            with k.loop(0, depth) as row:
+                values = k.load(start.value + row * stride.value, scalar, LANES)
+                k.store(target + row * LINE, floats.widen(values, dtype))
+        else:
+            with k.loop(0, depth, 16 // size) as column:
+                first = start.value + column * size
+                pieces = quads.row_pieces(lambda row: k.load(first + row * stride.value, I8, 16))
+                lines = quads.transposed(pieces)
+                if size == 2:
+                    lines = [half.to(I16) for line in lines for half in (line, line >> 16)]
+                for number, line in enumerate(lines):
+                    k.store(target + (column + number) * LINE, floats.widen(line, dtype))
+    return k.finish()
+
+
+class _Block(NamedTuple):
+    """The values of a run that have one scale in each lane."""
+
+    quads: Value
+    scale: Value
+    zero_point: Value | None
+    position: Value
+    depth: Value
+
+
+class _CodePacker(_Packer):
+    def __init__(
+        self, storage: Storage, packing: Packing, format: Format, is_left: bool, target: Target
+    ) -> None:
+        super().__init__(storage, packing, format.element.storage_bits)
+        self.format, self.element, self.is_left, self.target = format, format.grid, is_left, target
+        self.whole = strips.whole(self.element)
+
+    def source(self) -> str:
+        k, w, packing = self.k, self.window, self.packing
+        if packing.aside_bytes:
+            with k.loop(0, w.lanes, LANES) as lane:
+                k.store(w.strips + lane // LANES * packing.strip_bytes, k.constant(I8, 0, LINE))
+        with self.runs() as run:
+            staged = k.buffer(RUN * LANES)
+            quads.load(
+                k,
+                staged,
+                run.data,
+                self.data.row_stride,
+                self.bits,
+                self.storage.sums_rows,
+                run.lanes,
+                run.depth,
+            )
+            with k.loop(0, run.depth.min(RUN), packing.block) as first:
+                block = self._block(run, first, staged + first * LANES)
+                if packing.size == strips.FLOATS:
+                    with k.loop(0, block.depth, 4) as quad:
+                        for index in (quad + number for number in range(4)):
+                            k.store(run.strip + (block.position + index) * LINE, self._exact(block, index))
+                else:
+                    self._pack_integers(run, block)
+        return k.finish()
+
+    def _read(self, part: Part, scalar: Type, spans: Spans, run: _Run, position: Value) -> Value:
+        """What covers each lane at this position. Lanes past the window get something valid."""
+        k, w, size, sums_rows = self.k, self.window, width_of(scalar) // 8, self.storage.sums_rows
+
+        def address(lane: Value) -> Value:
+            row, column = (position, lane) if sums_rows else (lane, position)
+            if spans.rows is None:
+                row = w.group if self.storage.has_groups else row * 0
+            elif spans.rows > 1 and self.storage.has_groups:
+                row = w.group_start // spans.rows + w.group + (row - w.group_start) // spans.rows
+            else:
+                row //= spans.rows
+            start: Value = part.address + w.matrix * part.matrix_stride + row * part.row_stride
+            return start if spans.columns is None else start + column // spans.columns * size
+
+        span, first = self.storage.across(spans), address(run.lane)
+        if span is None or span % LANES == 0:
+            return k.load(first, scalar).splat(LANES)
+        result = k.variable(k.constant(scalar, 0, LANES))
+        is_regular = (run.lanes >= LANES) & (span == 1)
+        with k.when(is_regular):
+            if sums_rows:
+                result.value = k.load(first, scalar, LANES)
+            for lane in range(0 if sums_rows else LANES):
+                result.value = result.value.with_lane(lane, k.load(first + lane * part.row_stride, scalar))
+        with k.when(~is_regular):
+            found = k.buffer(LANES * size)
+            with k.loop(0, LANES) as index:
+                k.store(found + index * size, k.load(address(run.lane + index.min(run.lanes - 1)), scalar))
+            result.value = k.load(found, scalar, LANES)
+        return result.value
+
+    def _block(self, run: _Run, first: Value, staged: Value) -> _Block:
+        storage, position = self.storage, self.window.start + run.position + first
+        assert storage.spans is not None
+        stored = self._read(self.scales, scales.stored_type(self.format), storage.spans, run, position)
+        scale, zero_point = scales.value(self.k, stored, self.format), None
+        if storage.outer_spans is not None:
+            outer = self._read(self.global_scales, F32, storage.outer_spans, run, position)
+            scale = decode.two_scales(scale, outer)
+        if storage.has_zero_point:
+            zero_point = self._read(self.zero_points, I8, storage.spans, run, position)
+        return _Block(
+            staged, scale, zero_point, run.position + first, (run.depth - first).min(self.packing.block)
+        )
+
+    def _exact(self, block: _Block, index: Value) -> Value:
+        """The values that `dequantize` gives at one position of a block."""
+        line = self.k.load(block.quads + index // 4 * LINE, I32, LANES)
+        elements = codes.decode(self.k, (line >> (index % 4 * 8).to(I32) & 0xFF).to(I16), self.element)
+        if block.zero_point is not None:
+            elements -= block.zero_point.to(F32)
+        return decode.saturated(
+            elements, elements * block.scale, self.element, torch.finfo(torch.float32).max
+        )
+
+    def _pack_integers(self, run: _Run, block: _Block) -> None:
+        k, packing = self.k, self.packing
+        head = run.strip + LINE + block.position // packing.block * packing.block_bytes
+        lines, exceptions = head + packing.block_head, k.constant(I64, 0)
+        if self.whole is None:
+            unit, exceptions = self._fixed_point(block, lines)
+        else:
+            unit = k.constant(F32, self.whole.unit, LANES)
+            self._bytes(block, head) if packing.size == strips.BYTES else self._words(block, lines)
+        scale = block.scale * unit
+        k.store(head, scale)
+        if packing.is_exact:
+            return
+        bits, is_tiny = k.variable(exceptions), scale.abs() < _SMALLEST_SCALE
+        is_extreme = is_tiny | ~(scale.abs() <= _LARGEST_SCALE)
+        with k.when(is_extreme.bits().differs(0)):
+            # Blocks of zeros have tiny scales, and are common.
+            zero = k.constant(I8, packing.offset * self.is_left, LINE).view(I32)
+            found = (k.load(lines + line * LINE, I32, LANES) ^ zero for line in range(packing.block_lines))
+            is_empty = functools.reduce(operator.or_, found).equals(0) | block.scale.equals(0)
+            k.store(head, is_tiny.where(0, scale))
+            with k.when((is_extreme & ~(is_tiny & is_empty)).bits().differs(0)):
+                k.store(head, k.constant(F32, 0, LANES))
+                bits.value = (k.constant(I64, 1) << block.depth) - 1
+        with k.when(bits.value.differs(0)):
+            k.store(run.strip + block.position // 8, bits.value.to(I32 if packing.block == 32 else I16))
+            with k.repeat(lambda: bits.value.differs(0)):
+                index = bits.value.lowest_bit()
+                bits.value &= bits.value - 1
+                k.store(run.aside + (block.position + index) * LINE, self._exact(block, index))
+                if self.whole is None:
+                    line, shift = strips.place(packing, index)
+                    others = ~(k.constant(I32, 0xFFFF) << shift)
+                    k.store(lines + line * LINE, k.load(lines + line * LINE, I32, LANES) & others)
+
+    def _integers(self, block: _Block, quad: int, offset: int = 0) -> Value:
+        """A line of codes as int8, in units of the element."""
+        assert self.whole is not None
+        k, start, size = self.k, block.quads + quad * LINE, integers.vector_bytes(self.target)
+        if type(self.element) is Integer and self.element.bits > 4:
+            half = 1 << self.element.bits - 1
+            result: Value = (k.load(start, I8, LINE) ^ half) + (offset - half)
+            return result
+        table = [number + offset for number in (self.whole.table * 16)[:16]]
+        parts = [k.load(start + first, I8, size) for first in range(0, LINE, size)]
+        return quads.joined([integers.look_up_bytes(self.target, table, part) for part in parts])
+
+    def _bytes(self, block: _Block, head: Value) -> None:
+        k, packing, target = self.k, self.packing, self.target
+        lines = [
+            self._integers(block, quad, packing.offset * self.is_left) for quad in range(packing.block_lines)
+        ]
+        for number, line in enumerate(lines):
+            k.store(head + packing.block_head + number * LINE, line)
+        if self.is_left or not packing.offset:
+            return
+        size = integers.vector_bytes(target)
+        offset, in_pairs = k.constant(I8, packing.offset, size), integers.sums_bytes_in_pairs(target)
+        for first in range(0, LINE, size):
+            total = k.constant(I8, 0, size).view(I16 if in_pairs else I32)
+            for part in (line.take(range(first, first + size)) for line in lines):
+                if in_pairs:
+                    total += integers.byte_pairs(target, offset, part)
+                else:
+                    total = integers.plus_byte_quads(target, total, offset, part)
+            k.store(head + LINE + first, 0 - total)
+
+    def _words(self, block: _Block, lines: Value) -> None:
+        k = self.k
+        for quad in range(self.packing.block // 4):
+            pairs = self._integers(block, quad).view(I16)
+            for half, words in enumerate(((pairs << 8).shift_signed(8), pairs.shift_signed(8))):
+                if block.zero_point is not None:
+                    positions = k.vector(I16, [4 * quad + half, 4 * quad + half + 2] * LANES)
+                    words -= _doubled(block.zero_point).to(I16, signed=True)
+                    words = (positions < block.depth.to(I16)).where(words, 0)
+                k.store(lines + (2 * quad + half) * LINE, words)
+
+    def _fixed_point(self, block: _Block, lines: Value) -> tuple[Value, Value]:
+        """Write floating elements as int16. Gives what 1 is worth in each lane, and the exceptions' bits."""
+        k, element, count = self.k, self.element, self.packing.block // 4
+        assert self.storage.spans is not None
+        # Under a scale of its own, a block reaches the top of the element's range. Otherwise it may lie anywhere.
+        is_local = self.storage.along(self.storage.spans) is not None
+        largest = max(element.max, -element.min)
+        most = 2.0 ** math.floor(math.log2(_LARGEST_WORD / largest)) if is_local else 2.0**40
+        factor = k.constant(F32, most, LANES)
+
+        def decoded(quad: Value) -> list[Value]:
+            pairs = k.load(block.quads + quad * LINE, I16, 2 * LANES)
+            return [codes.decode(k, half, element) for half in (pairs & 0xFF, pairs >> 8)]
+
+        is_measured = self.packing.bounds_norms or not is_local
+        if is_measured:
+            kept, squares = k.buffer(count * 4 * LINE), k.variable(k.constant(F32, 0, 2 * LANES))
+            with k.loop(0, count) as quad:
+                for half, values in enumerate(decoded(quad)):
+                    k.store(kept + (2 * quad + half) * 2 * LINE, values)
+                    squares.value = squares.value.plus_product(values, values)
+            total = squares.value.take(range(0, 2 * LANES, 2)) + squares.value.take(range(1, 2 * LANES, 2))
+            excess = total * (_LARGEST_NORM if is_local else _LARGEST_WORD) ** -2
+            halvings = ((excess.abs().view(I32) >> 23) - 125).shift_signed(1)
+            factor = (127 - halvings << 23).view(F32).min(factor)
+        exceptions, factors = k.variable(k.constant(I64, 0)), _doubled(factor)
+        with k.loop(0, count) as quad:
+            halves = (
+                [k.load(kept + (2 * quad + half) * 2 * LINE, F32, 2 * LANES) for half in range(2)]
+                if is_measured
+                else decoded(quad)
+            )
+            for half, values in enumerate(halves):
+                rounded = k.constant(F32, _ROUNDER, 2 * LANES).plus_product(values, factors)
+                k.store(lines + (2 * quad + half) * LINE, rounded.view(I32).to(I16))
+                lost = (_ROUNDER - rounded).plus_product(values, factors).view(I32)
+                for lanes in (LANES, LANES // 2):
+                    lost = lost.take(range(lanes)) | lost.take(range(lanes, 2 * lanes))
+                found = lost.differs(0).bits()
+                for shift, mask in ((half, 0x55), (half + 2, 0xAA)):
+                    exceptions.value |= (found & mask).differs(0).to(I64) << 4 * quad + shift
+        return ((254 << 23) - factor.view(I32)).view(F32), exceptions.value
+
+
+def _doubled(values: Value) -> Value:
+    return values.take([lane // 2 for lane in range(2 * LANES)])
+
+
+def source(storage: Storage, packing: Packing, is_left: bool, target: Target) -> str:
+    if isinstance(storage.format, torch.dtype):
+        return _plain_source(storage, packing, storage.format)
+    return _CodePacker(storage, packing, storage.format, is_left, target).source()
