@@ -1,4 +1,4 @@
-"""Our own GEMM. It decodes operands straight into the order of its micro-kernels, as integers where it can."""
+"""A GEMM that decodes operands straight into the order of its micro-kernels, as integers if it can."""
 
 import functools
 import math
@@ -87,7 +87,7 @@ def choose_packing(a: Storage, b: Storage, is_exact: bool, target: Target) -> Pa
         fit_pairs = left.largest * right.largest * block // 2 < 2**15
         if integers.has_vnni(target) or target.has("dotprod") or (target.has("avx2") and fit_pairs):
             return Packing(strips.BYTES, block, is_exact, left.largest * integers.takes_unsigned(target))
-    # A 16-bit multiplication and its addition beat one FMA only with a third vector unit, or as one instruction.
+    # A 16-bit multiplication and its addition beat an FMA as one instruction, or with a third vector unit.
     if is_exact or integers.has_vnni(target) or integers.vector_bytes(target) == 32:
         return Packing(strips.WORDS, block, is_exact, bounds_norms=not (left or right))
     return in_floats

@@ -1,4 +1,4 @@
-"""The kernel of a packed product. Each task is a thread, which claims tiles of the result and packs for itself."""
+"""The kernel of a packed product. A task is a thread, which claims tiles and packs their operands."""
 
 import functools
 import operator

@@ -304,7 +304,7 @@ class _CodePacker(_Packer):
         """Write floating elements as int16. Gives what 1 is worth in each lane, and the exceptions' bits."""
         k, element, count = self.k, self.element, self.packing.block // 4
         assert self.storage.spans is not None
-        # Under a scale of its own, a block reaches the top of the element's range. Otherwise it may lie anywhere.
+        # Only under a scale of its own does a block reach the top of the element's range.
         is_local = self.storage.along(self.storage.spans) is not None
         largest = max(element.max, -element.min)
         most = 2.0 ** math.floor(math.log2(_LARGEST_WORD / largest)) if is_local else 2.0**40

@@ -53,9 +53,9 @@ class Packing(NamedTuple):
     is_exact: bool = False
     """Whether each result is one int32 sum, which is scaled at the end."""
     offset: int = 0
-    """What makes the left operand's bytes unsigned. The right one's blocks then have a line that undoes it."""
+    """What makes the left operand's bytes unsigned. The right one's blocks have a line to undo it."""
     bounds_norms: bool = False
-    """Whether both operands fill their 16 bits, so that only a bound on each block's norm keeps sums in 32."""
+    """Whether both operands fill 16 bits, so that it takes a bound on each block's norm to sum in 32."""
 
     @property
     def depth(self) -> int:
