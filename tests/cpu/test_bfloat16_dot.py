@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import bfloat16_dot, few_rows, products
+from mxarray.primitives.backends.cpu import few_methods, products
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, Value
 from mxarray.primitives.backends.cpu.kernels import bfloat16_dot as kernel
+from mxarray.primitives.backends.cpu.kernels.shares import Weight
+from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 from tests.helpers import assert_product, decoded, dirty_allocator, varied
 from tests.transforms.helpers import grouped_product
 
@@ -35,7 +37,8 @@ def permuted(table, indices):
 
 @pytest.fixture
 def runnable(monkeypatch):
-    monkeypatch.setattr(bfloat16_dot, "most_tokens", lambda: 128)
+    monkeypatch.setattr(few_methods, "most_bfloat16_tokens", lambda: 128)
+    monkeypatch.setattr(few_methods, "_integers", lambda problem: None)
     if not compiler.host().has("avx512bf16"):
         monkeypatch.setattr(Value, "plus_pair_products", plus_pair_products)
         monkeypatch.setattr(Value, "permuted", permuted)
@@ -45,7 +48,7 @@ def runnable(monkeypatch):
 @pytest.fixture
 def alone(runnable, monkeypatch):
     monkeypatch.delattr(products, "Panels")
-    monkeypatch.delattr(few_rows, "product")
+    monkeypatch.setattr(few_methods, "_float32", lambda problem: None)
 
 
 def weight(w, format, transposed):
@@ -100,7 +103,10 @@ def test_extreme_values_give_the_references_result(runnable, case, transposed):
 
 @storages
 def test_the_kernel_compiles_with_its_own_instructions(transposed):
-    text = kernel.source(mx.mxfp4, transposed, torch.bfloat16)
+    text = kernel.source(
+        Weight(mx.mxfp4, Spans(*(32, 1)[:: -1 if transposed else 1]), transposed, False, False),
+        torch.bfloat16,
+    )
     assert "dpbf16ps" in text
     assert (
         compiler.object_code(text, compiler.Target("x86_64-unknown-linux-gnu", "znver4", ""))[:4]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import bfloat16_dot, products
+from mxarray.primitives.backends.cpu import few_methods, products
 from tests.helpers import assert_product, decoded, varied
 from tests.transforms.helpers import grouped_product
 
@@ -16,7 +16,7 @@ FORMATS += [mx.per_tensor(mx.e4m3), mx.per_block(mx.e4m3, (128, 128)), mx.Format
 
 @pytest.fixture(autouse=True)
 def without_pairs(monkeypatch):
-    monkeypatch.setattr(bfloat16_dot, "most_tokens", lambda: 0)
+    monkeypatch.setattr(few_methods, "most_bfloat16_tokens", lambda: 0)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

@@ -22,6 +22,7 @@ from mxarray.primitives.backends.cpu.kernels import (
     quantize,
     rotate,
 )
+from mxarray.primitives.backends.cpu.kernels.shares import Weight
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 from mxarray.primitives.memory import release_memory
 from tests.helpers import dirty_allocator, run_python
@@ -67,7 +68,7 @@ def every_portable_source(format, axis, dtype):
         yield encode.source(encoding._replace(rounding="stochastic"), spans, dtype)
         yield rotate.source(16, axis, False, dtype)
     elif few_rows.decodes(format.grid):
-        yield few_rows.source(format, *spans, format.is_two_level, axis == -1)
+        yield few_rows.source(Weight(format, spans, axis == -1, format.is_two_level, False), dtype)
 
 
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.nvfp4], ids=str)

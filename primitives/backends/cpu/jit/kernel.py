@@ -119,6 +119,16 @@ class Kernel:
         self.builder.position_at_end(end)
 
     @contextmanager
+    def until(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Run the body once, and again for as long as the condition fails after it."""
+        body, end = (self.builder.append_basic_block() for _ in range(2))
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(condition().ir, end, body)
+        self.builder.position_at_end(end)
+
+    @contextmanager
     def loop(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
         index = self.variable(self.constant(I64, start))
         with self.repeat(lambda: index.value < stop):

@@ -7,42 +7,23 @@ such pairs in the first-level cache, all tokens pass over it, and each block's s
 import functools
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from mxarray.core.geometry import WHOLE
 from mxarray.formats import NAN_SCALE, Element, Format, Minifloat, e4m3
 from mxarray.primitives.backends.base import is_ordinary
-from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value
-from mxarray.primitives.backends.cpu.kernels import floats, scales
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
+from mxarray.primitives.backends.cpu.kernels import scales
+from mxarray.primitives.backends.cpu.kernels.shares import Share, Weight
 
 TILE = 64
 """The depth and the width of a tile."""
-MOST_TOKENS, WIDEST_STRIP = 96, 512
-"""Of one task."""
+MOST_TOKENS = 96
+"""Of one piece."""
+_WIDEST_STRIP = 512
 _LANES, _VECTORS, _TOKENS_AT_ONCE = 16, 4, 6
-
-
-class Arguments(NamedTuple):
-    """A task is one piece of a group by one strip of the result's columns."""
-
-    x: Any
-    x_stride: Any
-    out: Any
-    data: Any
-    scales: Any
-    token_factors: Any
-    group_factors: Any
-    pieces: Any
-    """int64 triples: the group, its first token and its end token."""
-    depth: Any
-    width: Any
-    strip: Any
-    strip_count: Any
-    alarm: Any
-    """A byte that is set if a result is not finite."""
 
 
 def _bfloat16(value: float) -> int:
@@ -80,25 +61,25 @@ def takes(format: Format) -> bool:
     return fits and format.grid.value(1) >= 2.0**-32 and _table(format.grid) is not None
 
 
-class _Pairs:
-    def __init__(self, format: Format, transposed: bool, dtype: torch.dtype) -> None:
-        self.k = k = Kernel()
-        self.a = a = k.arguments(Arguments)
+class _Pairs(Share):
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
+        super().__init__(weight, dtype)
+        k, a, format = self.k, self.a, weight.format
         self.format, self.bits, self.blocks = format, format.grid.bits, TILE // format.run
+        widest = TILE if weight.transposed else _WIDEST_STRIP
         self.tile, self.factors = k.buffer(TILE * TILE * 2), k.buffer(self.blocks * TILE * 4)
-        self.sums = k.buffer(MOST_TOKENS * (TILE if transposed else WIDEST_STRIP) * 4)
-        piece = a.pieces + k.task // a.strip_count * 24
-        self.group, self.first, self.end = (k.load(piece + offset, I64) for offset in (0, 8, 16))
-        self.left = k.task % a.strip_count * a.strip
-        self.right = (self.left + a.strip).min(a.width)
-        self.data = a.data + self.group * a.depth * a.width * self.bits // 8
-        self.scales = a.scales + self.group * a.depth // format.run * a.width
-
-        k.clear(self.sums, (self.end - self.first) * (self.right - self.left) * 4)
-        with k.loop(0, a.depth, TILE) as top, k.loop(self.left, self.right, TILE) as column:
-            (self.decode_transposed if transposed else self.decode)(top, column)
-            k.batches(self.first, self.end, _TOKENS_AT_ONCE, lambda some: self.multiply(some, top, column))
-        self.write(dtype)
+        self.sums = k.buffer(MOST_TOKENS * widest * 4)
+        with self.strips(TILE, widest) as strip:
+            self.group, self.first, self.end, self.left, self.right = strip
+            self.data = self.matrix(self.group)
+            self.scales = a.scales + self.group * a.depth // format.run * a.width
+            k.clear(self.sums, (self.end - self.first) * (self.right - self.left) * 4)
+            with k.loop(0, a.depth, TILE) as top, k.loop(self.left, self.right, TILE) as column:
+                (self.decode_transposed if weight.transposed else self.decode)(top, column)
+                k.batches(
+                    self.first, self.end, _TOKENS_AT_ONCE, lambda some: self.multiply(some, top, column)
+                )
+            self.write_strip()
 
     def sum_address(self, token: Value, column: Value) -> Value:
         tile, tokens = (column - self.left) // TILE, self.end - self.first
@@ -177,7 +158,7 @@ class _Pairs:
 
     def multiply(self, tokens: list[Value], top: Value, column: Value) -> None:
         k, a, pairs = self.k, self.a, self.format.run // 2
-        xs = [a.x + (token * a.x_stride + top) * 2 for token in tokens]
+        xs = [a.tokens + a.token_count * 4 + (token * a.depth + top) * 2 for token in tokens]
         totals = self.sum_address(tokens[0], column)
         with k.loop(0, self.blocks) as block:
             partials = [[k.variable(k.constant(F32, 0, _LANES)) for _ in range(_VECTORS)] for _ in tokens]
@@ -195,17 +176,12 @@ class _Pairs:
                     slot = totals + (number * _VECTORS + vector) * 64
                     k.store(slot, k.load(slot, F32, _LANES).plus_product(of_token[vector].value, factor))
 
-    def write(self, dtype: torch.dtype) -> None:
-        k, a = self.k, self.a
-        of_group, largest = k.load(a.group_factors + self.group * 4, F32), k.variable(k.constant(I32, 0, 32))
+    def write_strip(self) -> None:
+        k = self.k
         with k.loop(self.first, self.end) as token, k.loop(self.left, self.right, 32) as column:
-            values = k.load(self.sum_address(token, column), F32, 32) * of_group
-            values *= k.load(a.token_factors + token * 4, F32)
-            largest.value = largest.value.max(values.abs().view(I32))
-            k.store(a.out + (token * a.width + column) * dtype.itemsize, floats.narrow(values, dtype))
-        with k.when(largest.value.largest() >= floats.INFINITY_BITS):
-            k.store(a.alarm, k.constant(I8, 1))
+            sums = self.times_global_scale(k.load(self.sum_address(token, column), F32, 32), self.group)
+            self.write(self.group, token, column, sums * k.load(self.a.tokens + token * 4, F32))
 
 
-def source(format: Format, transposed: bool, dtype: torch.dtype) -> str:
-    return _Pairs(format, transposed, dtype).k.finish()
+def source(weight: Weight, dtype: torch.dtype) -> str:
+    return _Pairs(weight, dtype).k.finish()

@@ -1,42 +1,26 @@
 """Products of a few tokens with a packed weight, which is decoded in registers.
 
 A chunk is 16 words of 16 bits. A phase takes the code at one position in every word, so its lanes hold every
-second or fourth element. The host arranges the tokens or the result to match.
+second or fourth element. The tokens or the sums are arranged to match.
 """
 
 import math
-from typing import Any, NamedTuple
 
-from mxarray.formats import Element, Format, Integer, Minifloat
-from mxarray.primitives.backends.cpu.jit.kernel import Kernel, Variable
-from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, I64, Value
+import torch
+
+from mxarray.formats import Element, Integer, Minifloat
+from mxarray.primitives.backends.cpu.jit.kernel import Variable
+from mxarray.primitives.backends.cpu.jit.vector import F16, F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import scales, tables
+from mxarray.primitives.backends.cpu.kernels.shares import Share, Strip, Weight
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES as SCALE_LANES
 
 LANES = 16
-TOKENS = 4
-"""The most that share one decoding."""
+MOST_TOKENS = 4
+"""Of one piece. They share one decoding."""
 MOST_SCALES = 4096
-"""In one row of a task."""
-_ROW_BLOCK = 32
-
-
-class Arguments(NamedTuple):
-    """A task is one group by one strip of the result's columns."""
-
-    x: Any
-    out: Any
-    data: Any
-    scales: Any
-    global_scales: Any
-    edges: Any
-    """int64: the first token of each group, then the end of the last."""
-    depth: Any
-    width: Any
-    scale_rows: Any
-    scale_columns: Any
-    strip: Any
-    strip_count: Any
+"""In one row of a strip."""
+_ROW_BLOCK, _WIDEST_STRIP = 32, 1024
 
 
 def phases(element: Element) -> int:
@@ -60,27 +44,40 @@ def gain(element: Element) -> float:
     return 2.0 ** (15 - element.bias) if isinstance(element, Minifloat) else element.value(1)
 
 
-class _Skinny:
-    def __init__(self, format: Format, rows: int | None, columns: int | None, has_global_scale: bool) -> None:
-        self.k = k = Kernel()
-        self.a = a = k.arguments(Arguments)
-        self.format, self.element, self.phases = format, format.grid, phases(format.grid)
-        self.row_span, self.column_span, self.chunk = rows, columns, LANES * self.phases
-        self.group, self.left = k.task // a.strip_count, k.task % a.strip_count * a.strip
-        self.right = (self.left + a.strip).min(a.width)
-        self.weight = a.data + self.group * a.depth * a.width // self.phases * 2
-        self.outer = k.load(a.global_scales + self.group * 4, F32) if has_global_scale else None
-        self.scales = k.buffer((MOST_SCALES + SCALE_LANES) * 4)
-        self.largest = k.variable(k.constant(I8, 0, 2 * LANES))
+class _FewRows(Share):
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
+        super().__init__(weight, dtype)
+        self.format, self.element, self.phases = weight.format, weight.format.grid, phases(weight.format.grid)
+        (self.row_span, self.column_span), self.chunk = weight.spans, LANES * self.phases
+        self.scales = self.k.buffer((MOST_SCALES + SCALE_LANES) * 4)
+        self.totals = self.k.buffer(MOST_TOKENS * _WIDEST_STRIP * 4)
+        self.largest = self.k.variable(self.k.constant(I8, 0, 2 * LANES))
 
-    def emit(self, body: Any) -> str:
-        k = self.k
-        first, end = (k.load(self.a.edges + self.group * 8 + offset, I64) for offset in (0, 8))
-        k.batches(first, end, TOKENS, body)
-        if self.has_nan_codes:  # they were read as numbers. A NaN in the result makes the host start again.
-            with k.when(self.largest.value.largest().equals(0x7F)):
-                k.store(self.a.out + (first * self.a.width + self.left) * 4, k.constant(F32, math.nan))
+    def emit(self) -> str:
+        k, transposed = self.k, self.weight.transposed
+        body = self.dot if transposed else self.axpy
+        with self.strips(LANES if transposed else max(64, self.chunk), _WIDEST_STRIP) as strip:
+            k.clear(self.totals, (strip.end - strip.first) * _WIDEST_STRIP * 4)
+            k.batches(strip.first, strip.end, MOST_TOKENS, lambda tokens: body(strip, tokens))
+            with k.loop(strip.first, strip.end) as token:
+                self.write_row(strip, token)
+        if self.has_nan_codes:  # they were read as numbers
+            self.raise_alarm(self.largest.value.largest().equals(0x7F))
         return k.finish()
+
+    def total(self, strip: Strip, token: Value, column: Value) -> Value:
+        address: Value = self.totals + ((token - strip.first) * _WIDEST_STRIP + column - strip.left) * 4
+        return address
+
+    def write_row(self, strip: Strip, token: Value) -> None:
+        count = 1 if self.weight.transposed else self.phases
+        order = [phase * LANES + lane for lane in range(LANES) for phase in range(count)]
+
+        def body(column: Value, some: Value | None) -> None:
+            sums = self.k.load(self.total(strip, token, column), F32, len(order))
+            self.write(strip.group, token, column, sums.take(order), some)
+
+        self.k.vectors(strip.left, strip.right, len(order), body)
 
     @property
     def has_nan_codes(self) -> bool:
@@ -102,11 +99,10 @@ class _Skinny:
         fields = (1 << element.bits - 1) - 1 << 10 - element.mantissa_bits
         return (top.shift_signed(5 - element.exponent_bits) & fields - 0x8000).view(F16).to(F32)
 
-    def read_scales(self, row: Value, first: Value, total: Value) -> None:
+    def read_scales(self, group: Value, row: Value, first: Value, total: Value) -> None:
         """Decode `total` scales of a stored row onto the stack."""
-        k, a, size = self.k, self.a, self.format.scale_dtype.itemsize
-        scale_row = 0 if self.row_span is None else row // self.row_span
-        source = a.scales + ((self.group * a.scale_rows + scale_row) * a.scale_columns + first) * size
+        k, size = self.k, self.format.scale_dtype.itemsize
+        source = self.scale_row(group, row) + first * size
 
         def body(i: Value, count: Value | None) -> None:
             values = k.load(
@@ -116,20 +112,23 @@ class _Skinny:
                 None if count is None else count * size,
             )
             values = scales.value(k, values, self.format)
-            k.store(self.scales + i * 4, values if self.outer is None else values * self.outer)
+            k.store(self.scales + i * 4, self.times_global_scale(values, group))
 
         k.vectors(0, total, SCALE_LANES, body)
 
     def zeros(self, count: int) -> list[Variable]:
         return [self.k.variable(self.k.constant(F32, 0, LANES)) for _ in range(count)]
 
-    def dot(self, tokens: list[Value]) -> None:
+    def dot(self, strip: Strip, tokens: list[Value]) -> None:
         """The weight is stored `[N, K]`. Each token comes in the order of the phases."""
         k, a, span = self.k, self.a, self.column_span
-        with k.loop(self.left, self.right) as row:
-            self.read_scales(row, row * 0, a.scale_columns)
-            source, sums = self.weight + row * a.depth // self.phases * 2, self.zeros(len(tokens))
-            xs = [a.x + token * a.depth * 4 for token in tokens]
+        with k.loop(strip.left, strip.right) as row:
+            self.read_scales(strip.group, row, row * 0, a.scale_columns)
+            source, sums = (
+                self.matrix(strip.group) + row * a.depth // self.phases * 2,
+                self.zeros(len(tokens)),
+            )
+            xs = [a.tokens + token * a.depth * 4 for token in tokens]
             with k.loop(0, a.depth // self.chunk) as number:
                 words, column = self.words(source + number * 2 * LANES), number * self.chunk
                 k.prefetch(source + number * 2 * LANES + 2048)
@@ -143,7 +142,7 @@ class _Skinny:
                 ]
                 self.add_chunk(sums, [self.phase(words, i) for i in range(self.phases)], inputs, scale)
             for token, total in zip(tokens, sums, strict=True):
-                k.store(a.out + (token * a.width + row) * 4, total.value.sum())
+                k.store(self.total(strip, token, row), total.value.sum())
 
     def add_chunk(
         self, sums: list[Variable], weights: list[Value], inputs: list[list[Value]], scale: Value
@@ -157,28 +156,28 @@ class _Skinny:
                 partial = partial.plus_product(weight, x)
             total.value = total.value.plus_product(partial, scale) if scales_sums else partial
 
-    def axpy(self, tokens: list[Value]) -> None:
-        """The weight is stored `[K, N]`. The result must be zero, and comes in the order of the phases."""
+    def axpy(self, strip: Strip, tokens: list[Value]) -> None:
+        """The weight is stored `[K, N]`. The totals come in the order of the phases."""
         k, a, row_bytes = self.k, self.a, self.a.width // self.phases * 2
         block, at_once = (
             math.gcd(self.row_span or _ROW_BLOCK, _ROW_BLOCK),
-            min(TOKENS // len(tokens), self.phases),
+            min(MOST_TOKENS // len(tokens), self.phases),
         )
-        xs = [a.x + token * a.depth * 4 for token in tokens]
+        xs = [a.tokens + token * a.depth * 4 for token in tokens]
         with k.loop(0, a.depth, block) as top:
             span = self.column_span
             first, total = (
                 (top * 0, top * 0 + 1)
                 if span is None
-                else (self.left // span, (self.right - 1) // span - self.left // span + 1)
+                else (strip.left // span, (strip.right - 1) // span - strip.left // span + 1)
             )
-            self.read_scales(top, first, total)
-            with k.loop(self.left, self.right, self.chunk) as column:
+            self.read_scales(strip.group, top, first, total)
+            with k.loop(strip.left, strip.right, self.chunk) as column:
                 for start in range(0, self.phases, at_once):
                     some = range(start, start + at_once)
                     sums = {phase: self.zeros(len(tokens)) for phase in some}
                     with k.loop(top, (top + block).min(a.depth)) as row:
-                        address = self.weight + row * row_bytes + column // self.phases * 2
+                        address = self.matrix(strip.group) + row * row_bytes + column // self.phases * 2
                         words, factors = (
                             self.words(address, start == 0),
                             [k.load(x + row * 4, F32) for x in xs],
@@ -192,7 +191,7 @@ class _Skinny:
                     for phase in some:
                         scale = self.column_scales(column, first, phase)
                         for token, partial in zip(tokens, sums[phase], strict=True):
-                            slot = a.out + (token * a.width + column + phase * LANES) * 4
+                            slot = self.total(strip, token, column + phase * LANES)
                             k.store(slot, k.load(slot, F32, LANES).plus_product(partial.value, scale))
 
     def column_scales(self, column: Value, first: Value, phase: int) -> Value:
@@ -203,8 +202,5 @@ class _Skinny:
         return values.take([(lane * self.phases + phase) // span for lane in range(LANES)])
 
 
-def source(
-    format: Format, rows: int | None, columns: int | None, has_global_scale: bool, transposed: bool
-) -> str:
-    kernel = _Skinny(format, rows, columns, has_global_scale)
-    return kernel.emit(kernel.dot if transposed else kernel.axpy)
+def source(weight: Weight, dtype: torch.dtype) -> str:
+    return _FewRows(weight, dtype).emit()
