@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import os
 import sys
 import threading
 import weakref
@@ -18,6 +19,8 @@ _LARGEST_KEPT = 64 << 20
 _MOST_IDLE = 512 << 20
 # A Python built against old headers, as conda's is, lacks the name although Linux has the advice.
 _MADV_FREE: int = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else -1)
+# Only a forked child could share the pages. Windows has none, and would reserve memory for the copies too.
+_PRIVATE = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE
 
 
 class _Loan(weakref.ref[memoryview]):
@@ -58,7 +61,7 @@ def _block(size: int) -> mmap.mmap:
                     continue
                 return block
     _offered.clear()  # so that they never add to the peak
-    block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    block = mmap.mmap(-1, size, access=_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         block.madvise(mmap.MADV_HUGEPAGE)
     return block

@@ -55,6 +55,17 @@ def host() -> Target:
     return Target(triple, llvm.get_host_cpu_name(), features.flatten())
 
 
+def refusal() -> str | None:
+    """Why this process cannot run the kernels, if it cannot."""
+    if not (host().has("f16c") or host().triple.startswith(("aarch64", "arm64"))):
+        return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "the system does not let this process make memory executable, which the cpu kernels need"
+    return None
+
+
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

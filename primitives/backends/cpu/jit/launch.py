@@ -3,14 +3,13 @@
 import array
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Sequence
 
 import torch
 
 from mxarray.core import forks
 from mxarray.core.torch_internals import native_library
-from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu.jit import compiler, own_threads
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import I64
 
@@ -51,6 +50,7 @@ def _openmp() -> Callable[..., None] | None:
     """The entry to torch's own thread pool.
 
     Its threads spin for a while after each torch operation, so a second pool would compete with them.
+    LLVM's runtime, which torch uses on macOS, has this entry too.
     """
     parallel = getattr(native_library(), "GOMP_parallel", None)
     if parallel is not None:
@@ -88,11 +88,4 @@ def run(words: "array.array[int]", start: int, elements: int) -> None:
     if not forks.pool_may_be_dead() and (parallel := _openmp()):
         parallel(work, address, threads, 0)
     else:
-        helpers = [threading.Thread(target=work, args=(address,)) for _ in range(min(threads, tasks) - 1)]
-        try:
-            for helper in helpers:
-                helper.start()
-        finally:
-            work(address)
-            for helper in filter(threading.Thread.is_alive, helpers):
-                helper.join()
+        own_threads.run(work, address, min(threads, tasks))
