@@ -13,13 +13,12 @@ from mxarray.core.layouts import ND
 from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
 from mxarray.core.torch_internals import materialized
 from mxarray.formats import Element
-from mxarray.formats.element import significant_bits
 from mxarray.primitives import factors
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.program import Job, Program, later
-from mxarray.primitives.backends.cpu.kernels import multiply, pack, strips
+from mxarray.primitives.backends.cpu.kernels import fixed_point, multiply, pack, strips
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, RUN, Packing, Storage
 from mxarray.primitives.backends.cpu.passes import spans_of
 
@@ -66,10 +65,9 @@ def _side(x: Operand, summed: int, grouped: int | None) -> _Side | None:
     return _Side(storage, parts) if fits and all(_has_dense_rows(p) for p in parts if p is not None) else None
 
 
-@functools.cache
-def _suits_words(element: Element) -> bool:
-    """Whether few values of a block lie too far below its largest to fit the same 16 bits."""
-    return element.value(0) == 0 and (strips.whole(element) is not None or significant_bits(element) <= 4)
+def _suits_integers(element: Element) -> bool:
+    """The code zero pads ragged blocks."""
+    return element.value(0) == 0 and (strips.whole(element) is not None or fixed_point.takes(element))
 
 
 @functools.cache
@@ -80,7 +78,7 @@ def choose_packing(a: Storage, b: Storage, is_exact: bool, target: Target) -> Pa
     in_floats = None if is_exact else Packing(strips.FLOATS, block)
     if isinstance(a.format, torch.dtype) or isinstance(b.format, torch.dtype):
         return in_floats
-    if not (_suits_words(a.format.grid) and _suits_words(b.format.grid)):
+    if not (_suits_integers(a.format.grid) and _suits_integers(b.format.grid)):
         return in_floats
     left, right = strips.whole(a.format.grid), strips.whole(b.format.grid)
     if left and right and not (a.has_zero_point or b.has_zero_point):

@@ -62,7 +62,7 @@ def _sums_of_neighbours(terms: Value, count: int) -> Value:
 
 
 def look_up_bytes(target: Target, table: Sequence[int] | Value, indices: Value) -> Value:
-    """`table[indices]`, for a table of 16 bytes and byte indices from 0 to 15."""
+    """`table[indices]`, for a table of 16 bytes and byte indices from 0 to 15. Others give any byte."""
     builder, lanes = indices.builder, indices.lanes or 0
     if not isinstance(table, Value):
         table = Value(builder, ir.Constant(ir.VectorType(I8, 16), list(table)))
@@ -124,3 +124,10 @@ def plus_byte_quads(target: Target, sums: Value, a: Value, b: Value) -> Value:
     terms = a.to(I16, signed=not takes_unsigned(target)) * b.to(I16, signed=True)
     result: Value = sums + _sums_of_neighbours(terms.to(I32, signed=True), 4)
     return result
+
+
+def with_sign(target: Target, words: Value, signs: Value) -> Value:
+    """16-bit lanes, negated where `signs` is negative. They must be zero where `signs` is."""
+    if target.has("avx2") and words.lanes == 16:
+        return _instruction("llvm.x86.avx2.psign.w", I16, words, signs)
+    return (signs < 0).where(0 - words, words)

@@ -237,6 +237,11 @@ class Value:
         name = "llvm.x86.avx512.rsqrt14.ps.512"
         return self._new(call(self.builder, name, self.ir.type, self.ir, self.ir, I16(-1)))
 
+    def union(self) -> "Value":
+        """The bitwise or over the lanes of an integer vector."""
+        name = f"llvm.vector.reduce.or.v{self.lanes}i{width_of(self.scalar)}"
+        return self._new(call(self.builder, name, self.scalar, self.ir))
+
     def largest(self) -> "Value":
         """The unsigned maximum over the lanes of an integer vector."""
         name = f"llvm.vector.reduce.umax.v{self.lanes}i{width_of(self.scalar)}"

@@ -174,7 +174,7 @@ class _Squares:
                     if offset:
                         numbers = (numbers.view(I8) - offset).view(I32)
                     numbers = (numbers << 32 - 8 * packing.size - shift).shift_signed(32 - 8 * packing.size)
-                    exact = (flag >> bit & 1).equals(0).where(zeros, aside + position * LINE)
+                    exact = zeros + (aside + position * LINE - zeros & (flag << 63 - bit).shift_signed(63))
                     values = k.load(exact, F32, LANES).plus_product(numbers.to(F32), k.load(head, F32, LANES))
                     k.store(out + count.value * LINE, values)
                 count.value += 1

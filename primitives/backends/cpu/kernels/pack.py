@@ -1,7 +1,6 @@
 """The kernels that decode a window of an operand straight into strips."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxarray.formats import Format, Integer
+from mxarray.formats import Format, Integer, Minifloat
 from mxarray.primitives.backends.cpu.jit import integers
 from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
-from mxarray.primitives.backends.cpu.kernels import codes, decode, floats, quads, scales, strips
+from mxarray.primitives.backends.cpu.kernels import codes, decode, fixed_point, floats, quads, scales, strips
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, RUN, Packing, Storage, Window
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 
 # Between these scales, an int32 sum times one operand's scale is a normal number.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**90
-# Two blocks with norms below the first have an int32 product. Under the second, every value is an int16.
-_LARGEST_NORM, _LARGEST_WORD = 46300, 32750
-_ROUNDER = 1.5 * 2**23
 
 
 class Part(NamedTuple):
@@ -245,13 +241,16 @@ class _CodePacker(_Packer):
             k.store(head, is_tiny.where(0, scale))
             with k.when((is_extreme & ~(is_tiny & is_empty)).bits().differs(0)):
                 k.store(head, k.constant(F32, 0, LANES))
-                bits.value = (k.constant(I64, 1) << block.depth) - 1
-        with k.when(bits.value.differs(0)):
-            k.store(run.strip + block.position // 8, bits.value.to(I32 if packing.block == 32 else I16))
-            with k.repeat(lambda: bits.value.differs(0)):
-                index = bits.value.lowest_bit()
-                bits.value &= bits.value - 1
-                k.store(run.aside + (block.position + index) * LINE, self._exact(block, index))
+                bits.value = k.constant(I64, 0x01010101 * ((1 << packing.block // 4) - 1))
+        with k.repeat(lambda: bits.value.differs(0)):
+            bit = bits.value.lowest_bit()
+            bits.value &= bits.value - 1
+            index = bit % 8 * 4 + bit // 8
+            with k.when(index < block.depth):
+                position = block.position + index
+                flags = run.strip + position // 64 * 8
+                k.store(flags, k.load(flags, I64) | k.constant(I64, 1) << position % 64)
+                k.store(run.aside + position * LINE, self._exact(block, index))
                 if self.whole is None:
                     line, shift = strips.place(packing, index)
                     others = ~(k.constant(I32, 0xFFFF) << shift)
@@ -301,47 +300,16 @@ class _CodePacker(_Packer):
                 k.store(lines + (2 * quad + half) * LINE, words)
 
     def _fixed_point(self, block: _Block, lines: Value) -> tuple[Value, Value]:
-        """Write floating elements as int16. Gives what 1 is worth in each lane, and the exceptions' bits."""
-        k, element, count = self.k, self.element, self.packing.block // 4
-        assert self.storage.spans is not None
-        # Only under a scale of its own does a block reach the top of the element's range.
-        is_local = self.storage.along(self.storage.spans) is not None
-        largest = max(element.max, -element.min)
-        most = 2.0 ** math.floor(math.log2(_LARGEST_WORD / largest)) if is_local else 2.0**40
-        factor = k.constant(F32, most, LANES)
-
-        def decoded(quad: Value) -> list[Value]:
-            pairs = k.load(block.quads + quad * LINE, I16, 2 * LANES)
-            return [codes.decode(k, half, element) for half in (pairs & 0xFF, pairs >> 8)]
-
-        is_measured = self.packing.bounds_norms or not is_local
-        if is_measured:
-            kept, squares = k.buffer(count * 4 * LINE), k.variable(k.constant(F32, 0, 2 * LANES))
-            with k.loop(0, count) as quad:
-                for half, values in enumerate(decoded(quad)):
-                    k.store(kept + (2 * quad + half) * 2 * LINE, values)
-                    squares.value = squares.value.plus_product(values, values)
-            total = squares.value.take(range(0, 2 * LANES, 2)) + squares.value.take(range(1, 2 * LANES, 2))
-            excess = total * (_LARGEST_NORM if is_local else _LARGEST_WORD) ** -2
-            halvings = ((excess.abs().view(I32) >> 23) - 125).shift_signed(1)
-            factor = (127 - halvings << 23).view(F32).min(factor)
-        exceptions, factors = k.variable(k.constant(I64, 0)), _doubled(factor)
-        with k.loop(0, count) as quad:
-            halves = (
-                [k.load(kept + (2 * quad + half) * 2 * LINE, F32, 2 * LANES) for half in range(2)]
-                if is_measured
-                else decoded(quad)
+        """Gives what 1 is worth in each lane, and the exceptions as `fixed_point.Written.inexact` has them."""
+        assert isinstance(self.element, Minifloat)
+        parts = [
+            fixed_point.write(
+                self.k, block.quads + first, lines + first, self.element, self.packing, self.target
             )
-            for half, values in enumerate(halves):
-                rounded = k.constant(F32, _ROUNDER, 2 * LANES).plus_product(values, factors)
-                k.store(lines + (2 * quad + half) * LINE, rounded.view(I32).to(I16))
-                lost = (_ROUNDER - rounded).plus_product(values, factors).view(I32)
-                for lanes in (LANES, LANES // 2):
-                    lost = lost.take(range(lanes)) | lost.take(range(lanes, 2 * lanes))
-                found = lost.differs(0).bits()
-                for shift, mask in ((half, 0x55), (half + 2, 0xAA)):
-                    exceptions.value |= (found & mask).differs(0).to(I64) << 4 * quad + shift
-        return ((254 << 23) - factor.view(I32)).view(F32), exceptions.value
+            for first in range(0, LINE, integers.vector_bytes(self.target))
+        ]
+        inexact = functools.reduce(operator.or_, (part.inexact for part in parts))
+        return quads.joined([part.unit for part in parts]), inexact.union().to(I64)
 
 
 def _doubled(values: Value) -> Value:

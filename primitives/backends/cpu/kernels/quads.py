@@ -57,10 +57,17 @@ def _from_rows(k: Kernel, start: Value, stride: Value | int, bits: int) -> list[
 def _from_columns(k: Kernel, start: Value, stride: Value | int, bits: int) -> list[Value]:
     """Where each lane is a stored column."""
     lines = []
-    for first in range(0, RUN, 4):
-        a, b, c, d = (k.load(start + (first + row) * stride, I8, LANES * bits // 8) for row in range(4))
-        line = _interleaved(_interleaved(a, b).view(I16), _interleaved(c, d).view(I16)).view(I8)
-        lines.append(line if bits == 8 else _interleaved(*(half.view(I32) for half in _nibbles(line))))
+    for first in range(0, RUN, 16):
+        rows = [k.load(start + (first + row) * stride, I8, LANES * bits // 8) for row in range(16)]
+        if bits == 4:
+            for a, b, c, d in (rows[row : row + 4] for row in range(0, 16, 4)):
+                packed = _interleaved(_interleaved(a, b).view(I16), _interleaved(c, d).view(I16)).view(I8)
+                lines.append(_interleaved(*(half.view(I32) for half in _nibbles(packed))))
+            continue
+        a, b, c, d = row_pieces(rows.__getitem__)
+        pairs = zip(_zipped(a, b), _zipped(c, d), strict=True)
+        quarters = [quarter for low, high in pairs for quarter in _zipped(low.view(I16), high.view(I16))]
+        lines += [joined([q.take(range(8 * line, 8 * line + 8)) for q in quarters]) for line in range(4)]
     return lines
 
 
