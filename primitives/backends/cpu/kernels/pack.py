@@ -300,7 +300,7 @@ class _CodePacker(_Packer):
                 k.store(lines + (2 * quad + half) * LINE, words)
 
     def _fixed_point(self, block: _Block, lines: Value) -> tuple[Value, Value]:
-        """Gives what 1 is worth in each lane, and the exceptions as `fixed_point.Written.inexact` has them."""
+        """Gives what 1 is worth in each lane, and the exceptions, in the order of `Written.inexact`."""
         assert isinstance(self.element, Minifloat)
         parts = [
             fixed_point.write(

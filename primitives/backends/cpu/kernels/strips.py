@@ -60,7 +60,7 @@ class Packing(NamedTuple):
     @property
     def depth(self) -> int:
         """The positions along the summed axis that a strip holds."""
-        return 512 // self.size
+        return 512 if self.size == BYTES else 256
 
     @property
     def block_lines(self) -> int:
