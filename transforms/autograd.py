@@ -87,7 +87,7 @@ class _Skeleton:
         return trees.unflatten(leaves, self._tree)
 
 
-def _take_apart(tree: PyTree) -> tuple[list[torch.Tensor], _Skeleton]:
+def take_apart(tree: PyTree) -> tuple[list[torch.Tensor], _Skeleton]:
     leaves, structure = trees.flatten(tree)
     tensors, places = [], []
     for place, leaf in enumerate(leaves):
@@ -104,7 +104,7 @@ def _positions(values: Sequence[object]) -> list[int | None]:
     count = 0
     for value in values:
         # The link is the last leaf of a quantized tensor.
-        count += len(_take_apart(value)[0]) if is_value(value) else isinstance(value, torch.Tensor)
+        count += len(take_apart(value)[0]) if is_value(value) else isinstance(value, torch.Tensor)
         positions.append(None if carrier(value) is None else count - 1)
     return positions
 
@@ -195,11 +195,11 @@ class _Call:
             None if position is None else (v.shape, v.dtype, v.device)
             for position, v in zip(self.output_positions, values, strict=True)
         ]
-        outputs, self.outputs = _take_apart(values)
+        outputs, self.outputs = take_apart(values)
         leaves, tree = trees.flatten(residuals, _VALUES)
         if any([isinstance(leaf, QuantizedTensor) and leaf._link is not None for leaf in leaves]):
             residuals = trees.unflatten(map(unlinked, leaves), tree)
-        saved, self.residuals = _take_apart(residuals)
+        saved, self.residuals = take_apart(residuals)
         self.note_origins(given, leaves)
         places = {id(tensor): i for i, tensor in enumerate(saved)}
         self.saved_inputs = {i: places[id(t)] for i, t in enumerate(tensors) if id(t) in places}
@@ -431,7 +431,7 @@ class _PlainRules(torch.autograd.Function):
 
 def apply_rules(rules: Rules, values: Sequence[object], wanted: Sequence[bool]) -> PyTree:
     """The output of `rules.forward(values)`, with derivatives by the values that are `wanted`."""
-    tensors, inputs = _take_apart(values)
+    tensors, inputs = take_apart(values)
     call = _Call(rules, values, wanted, tensors, inputs)
     is_plain = not (call.saves_inputs or call.has_token)
     results = (_PlainRules if is_plain else _Rules).apply(call, *tensors)  # type: ignore[no-untyped-call]

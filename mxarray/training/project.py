@@ -1,11 +1,9 @@
 """A linear layer, dense or grouped, whose forward and backward products are quantized."""
 
 import contextlib
-import functools
-import importlib
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -16,12 +14,13 @@ from mxarray.core.groups import Groups, equal_groups
 from mxarray.core.keys import required_key
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.validation import check_operand, check_same_device
+from mxarray.formats import Quantizer
 from mxarray.primitives import plans
 from mxarray.primitives.groups import groups_for
-from mxarray.training import adaptive_rule, captures, following_rule, observing, serving
+from mxarray.training import adaptive_rule, captures, following_rule, observing, planned_rule
 from mxarray.training.plan import Plan, Signature, split_keys
 from mxarray.training.prepared import PreparedWeight, check_recipe
-from mxarray.training.recipe import Recipe
+from mxarray.training.recipe import Dot, Recipe
 from mxarray.training.variables import PLACES, Variables, adaptives, check_variables, first_variables
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.rules.products import matmul
@@ -34,13 +33,6 @@ Weight: TypeAlias = Operand | PreparedWeight
 
 # A weight that comes quantized is multiplied as it is.
 _FOR_QUANTIZED = recipes.mxfp8.replace(forward=recipes.mxfp8.forward.replace(rhs=None))
-
-
-@functools.cache
-def _built_in_rule() -> Rule:
-    """Its file uses the public names, so it is imported after them."""
-    rule: Rule = importlib.import_module("mxarray.training.rule").rule
-    return rule
 
 
 def _signature(operation: str, x: Operand, w: Weight, recipe: Recipe, key: torch.Tensor | None) -> Signature:
@@ -65,7 +57,8 @@ def _plan(signature: Signature, w: Weight, key: torch.Tensor | None) -> Plan:
 def _rule_for(w: Weight, recipe: Recipe) -> Rule:
     if isinstance(w, PreparedWeight) and isinstance(w.dgrad, Skipped):
         return following_rule.project  # no rule, so the gradient passes straight through the operands
-    return following_rule.rule if recipe.follows_forward else _built_in_rule()
+    rule: Rule = (following_rule if recipe.follows_forward else planned_rule.general()).rule
+    return rule
 
 
 def _weight_settings(recipe: Recipe) -> tuple[object, ...]:
@@ -105,6 +98,11 @@ def _checked_recipe(
     return recipe
 
 
+def _is_built_in(*dots: Dot) -> bool:
+    """Whether the signatures of all quantized operands follow from those of the inputs."""
+    return all(isinstance(q, Quantizer | None) for dot in dots for q in (dot.lhs, dot.rhs))
+
+
 def _planned(
     x: torch.Tensor,
     w: Weight,
@@ -119,8 +117,15 @@ def _planned(
         return None
     rows, own_groups = _checked_rows("project", x, w, groups)
     signature, built_in = _signature("project", x, w, recipe, key), _rule_for(w, recipe)
-    is_served = isinstance(w, PreparedWeight) and rule is None and key is None and not is_wanted(x)
-    serve = serving.plan(rows, w, own_groups, signature.products[0]) if is_served else None
+    is_served = isinstance(w, PreparedWeight) and key is None and not (w.rotation_keys or is_wanted(x))
+    is_usual = isinstance(w, torch.Tensor) and not recipe.follows_forward
+    serve, planned = None, None
+    if rule is None and is_served and _is_built_in(recipe.forward):
+        serve = planned_rule.serving(rows, own_groups, Plan(signature, {}))
+    elif rule is None and is_usual and _is_built_in(recipe.forward, recipe.dgrad, recipe.wgrad):
+        planned = planned_rule.PlannedRule(
+            rows, cast(torch.Tensor, w), own_groups, Plan(signature, split_keys(key))
+        )
     matrix, shape = (None, None) if x.ndim == 2 else (tuple(rows.shape), (*x.shape[:-1], w.shape[-1]))
     as_matrix = torch.Tensor.view if x.is_contiguous() else torch.Tensor.reshape  # the first is quicker
 
@@ -130,10 +135,12 @@ def _planned(
         x = x if matrix is None else as_matrix(x, *matrix)
         if groups is not None and not x.is_cpu:
             groups = groups_for("project", groups, x.shape[0], x.device)
-        if serve is not None and observing.CURRENT.get() is None:
+        if observing.CURRENT.get() is not None:
+            y = (rule or built_in)(x, w, groups, _plan(signature, w, key))
+        elif serve is not None:
             y = serve(x, w.forward, groups)
         else:
-            y = (rule or built_in)(x, w, groups, _plan(signature, w, key))
+            y = (rule or planned or built_in)(x, w, groups, _plan(signature, w, key))
         return y if shape is None else y.view(*shape)
 
     return run
