@@ -103,7 +103,7 @@ def _chosen(rows: torch.Tensor, routing: Routing, dropped: torch.Tensor | None, 
 def _spread(x: torch.Tensor, routing: Routing, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The transpose of `_summed`."""
     choices, dropped = routing._choices, _dropped(routing)
-    rows = x.index_select(0, choices // routing._places.shape[1])
+    rows = x.index_select(0, choices.floor_divide(routing._places.shape[1]))
     if weights is not None:
         rows = (rows * weights.flatten()[choices, None]).to(x.dtype)
     return rows if dropped is None else rows.masked_fill(dropped.flatten()[choices, None], 0)
@@ -199,7 +199,7 @@ def dispatch(x: torch.Tensor, experts: torch.Tensor, count: int) -> tuple[torch.
     `count` itself, drops that choice: its row is zero and lies past the last group.
     """
     routing = _route(x, experts, count)
-    return _dispatch_rule(x, routing), routing
+    return (_dispatch_rule if is_wanted(x) else _dispatch)(x, routing), routing
 
 
 @traceable
@@ -229,4 +229,4 @@ def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None =
             )
         weights = weights if weights.ndim == 2 else weights.reshape(places.shape)
     check_same_device("combine", rows=rows, routing=places, weights=weights)
-    return _combine_rule(rows, routing, weights)
+    return (_combine_rule if is_wanted(rows) or is_wanted(weights) else _combine)(rows, routing, weights)

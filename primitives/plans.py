@@ -76,7 +76,7 @@ def eager(
     """
     if not is_eager() or forks.pool_may_be_dead():
         return None
-    signatures = tuple(map(_signature, operands))
+    signatures = tuple([() if operand is None else _signature(operand) for operand in operands])
     if None in signatures:
         return None
     return find(make, (signatures, options, selection.choice.value, torch.is_grad_enabled()), *arguments)

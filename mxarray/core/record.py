@@ -80,6 +80,11 @@ class Record:
         fields = [getattr(self, name) for name in self.__match_args__]
         return all(field._is_plain if isinstance(field, Record) else not callable(field) for field in fields)
 
+    @functools.cached_property
+    def _signature(self) -> Hashable | None:
+        """Stands for it in a plan's signature, unless it holds a function. A frozenset keeps its hash."""
+        return frozenset([self._key]) if self._is_plain else None
+
     def replace(self: R, **changes: Any) -> R:
         """A validated copy with some fields changed."""
         fields = {name: getattr(self, name) for name in self.__match_args__}

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T")
@@ -89,7 +90,7 @@ def _forward_levels() -> list[int]:
 
 def has_dual_level() -> bool:
     """Whether a forward-mode derivative is being taken, even if it is paused inside an autograd Function."""
-    if torch.autograd.forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0:
         return True
     # A compiled graph enters the level without telling Python.
     return torch._C._are_functorch_transforms_active() and bool(_forward_levels())
@@ -106,7 +107,7 @@ def untracked() -> contextlib.AbstractContextManager[object]:
         return torch.no_grad()
     stack = contextlib.ExitStack()
     stack.enter_context(torch.no_grad())
-    stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(False))
+    stack.enter_context(forward_ad._set_fwd_grad_enabled(False))
     return stack
 
 
@@ -190,7 +191,7 @@ def outer_derivatives(saved: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.
     Turns those back on, and gives the saved tensors without the tangents of the level that is being served.
     """
     levels = _forward_levels()
-    with torch.autograd.forward_ad._set_fwd_grad_enabled(len(levels) > 1):
+    with forward_ad._set_fwd_grad_enabled(len(levels) > 1):
         yield [_without_level(tensor, levels[-1] if levels else -1) for tensor in saved]
 
 
@@ -210,7 +211,7 @@ def is_concrete(*tensors: torch.Tensor) -> bool:
 
 def is_eager() -> bool:
     """Whether no transform, tracer, forward-mode derivative or mode but an `Observer` is at work."""
-    return is_concrete() and torch.autograd.forward_ad._current_level < 0
+    return forward_ad._current_level < 0 and is_concrete()
 
 
 def memory_signature(t: Any) -> Hashable | None:

@@ -170,8 +170,7 @@ def apply(
 
 def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use: Use) -> torch.Tensor:
     name = slot.attribute
-    stream, layer_variables = _stream(module, name), variables_of(module, name)
-    frozen = module._modules.get(name)
+    layer_variables, frozen = variables_of(module, name), module._modules.get(name)
     if frozen is None:
         w, rule = slot.oriented(held(module, name)) if use.w is None else use.w, module.recipe
         if isinstance(rule, Probe):
@@ -185,6 +184,7 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
     else:
         w, rule = (frozen.weight(use.expert), None) if use.w is None else (use.w, frozen.decoded_recipe)
         draws = frozen.prepared.recipe.forward._may_draw
+    stream = _stream(module, name) if draws else None
     key = draw_key(stream) if draws else None
     if key is not None and use.expert is not None:
         key = random.fold_in(key, use.expert)
@@ -207,7 +207,7 @@ def _apply(module: Any, slot: Slot, x: torch.Tensor, groups: Groups | None, use:
             groups = wrap_ends(torch.full((1,), len(x), device=x.device))
             variables = tree_map(lambda each: each[one], variables)
         y = _product(x, w, groups, rule, key, fusing.with_shared_scale(module, variables))
-    return y if stream is None or key is None or frozen is not None else stream.ticking(y)
+    return y if stream is None or frozen is not None else stream.ticking(y)
 
 
 def _product(

@@ -129,13 +129,14 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
-        rule, tensors = ctx.rule, ctx.saved_tensors
-        groups, plan, saved = ctx.skeleton.fill(tensors)
-        is_usual = selection.choice.value == rule.choice and not torch.is_grad_enabled()
-        if is_usual and (run := plans.eager(_PlannedBackward, (dy, *tensors), rule, groups, plan, dy)):
-            return *run(groups, plan, saved, dy), None
-        with selection.backend(*rule.choice):
-            if ctx.handles and torch.is_grad_enabled():
-                x_t = _tracked(saved[0], ctx.handles[0], plan.wgrad.lhs, groups)
-                saved = x_t, _tracked(saved[1], ctx.handles[1], plan.dgrad.rhs, None)
-            return *general().backward(groups, plan, saved, dy), None
+        if selection.choice.value != (rule := ctx.rule).choice:  # also for a checkpoint's second pass
+            with selection.backend(*rule.choice):
+                return _Node.backward(ctx, dy)
+        groups, plan, saved = ctx.skeleton.fill(tensors := ctx.saved_tensors)
+        if not torch.is_grad_enabled():
+            if run := plans.eager(_PlannedBackward, (dy, *tensors), rule, groups, plan, dy):
+                return *run(groups, plan, saved, dy), None
+        elif ctx.handles:
+            x_t = _tracked(saved[0], ctx.handles[0], plan.wgrad.lhs, groups)
+            saved = x_t, _tracked(saved[1], ctx.handles[1], plan.dgrad.rhs, None)
+        return *general().backward(groups, plan, saved, dy), None

@@ -155,17 +155,14 @@ def _planned_for(
     rule: Rule | None,
 ) -> Callable[..., torch.Tensor] | None:
     """A recipe with functions gets no plan, which would keep them alive, with all that they capture."""
+    asked = () if recipe is None else recipe._signature if type(recipe) is Recipe else None
     operands: tuple[object, ...] = x, w, groups, key
-    options: tuple[object, ...] = (type(rule),)
+    options: tuple[object, ...] = asked, type(rule)
     if type(w) is PreparedWeight:
-        if not w.recipe._is_plain:
-            return None
         operands = x, w.forward, groups, key, None if type(w.dgrad) is Skipped else w.dgrad
-        options += w.recipe._key, bool(w.rotation_keys)
-    if recipe is not None:
-        if type(recipe) is not Recipe or not recipe._is_plain:
-            return None
-        options += (recipe._key,)
+        options += w.recipe._signature, not w.rotation_keys
+    if None in options:
+        return None
     return plans.eager(_planned, operands, options, x, w, groups, recipe, key, rule)
 
 
