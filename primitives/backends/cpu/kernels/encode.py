@@ -10,7 +10,7 @@ from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
-from mxarray.primitives.backends.cpu.kernels.noise import Noise
+from mxarray.primitives.backends.cpu.kernels.rounding import Rounding
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
 
@@ -34,11 +34,8 @@ class _Encoder(Tile):
     def __init__(self, encoding: Encoding, spans: Spans, dtype: torch.dtype, lanes: int) -> None:
         super().__init__(dtype, lanes)
         self.encoding, self.element = encoding, encoding.format.grid
-        self.noise, self.reader, self.factors = (
-            Noise(self, encoding),
-            ScaleReader(self.k, spans, lanes),
-            self.k.argument(),
-        )
+        self.rounding = Rounding(self, encoding)
+        self.reader, self.factors = ScaleReader(self.k, spans, lanes), self.k.argument()
 
     def codes(
         self, bits: Value, row: Value, start: Value, column: Value, count: Value | None, zero_points: Any
@@ -47,17 +44,12 @@ class _Encoder(Tile):
         factor = self.reader.load(self.factors, F32, start, column, count)
         usable = factor > 0 if encoding.format.scaling._scale_type.divides else factor >= 0
         if encoding.symmetric:
-            bits, factor = usable.where(bits, 0), usable.where(factor, 1)
-            size = floats.magnitude(bits, dtype)
-            scaled = scales.scaled(floats.widen(size, dtype), factor, encoding.format)
-            negative, nonzero = bits < 0, size.differs(0)
-        else:
-            zero_point = self.reader.load(zero_points, I8, start, column, count).to(F32)
-            values = usable.where(floats.widen(bits, dtype) / factor + zero_point, 0)
-            scaled, negative, nonzero = values.abs(), values < 0, values.differs(0)
-        return codes.encode(
-            k, scaled, negative, nonzero, self.element, encoding.rounding, self.noise.at(row, column)
-        )
+            factor = self.rounding.arranged(usable.where(factor, 1))
+            return self.rounding.codes(usable.where(bits, 0), row, column, factor)
+        zero_point = self.reader.load(zero_points, I8, start, column, count).to(F32)
+        values = usable.where(floats.widen(bits, dtype) / factor + zero_point, 0)
+        draws = self.rounding.noise.at(row, column)
+        return codes.encode(k, values.abs(), values < 0, values.differs(0), self.element, encoding.rounding, draws)
 
 
 def _lanes(encoding: Encoding, spans: Spans) -> int:

@@ -1,5 +1,6 @@
 """Vector code for `mxarray.core.noise`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mxarray.core import noise
@@ -20,15 +21,15 @@ class Noise:
     def __init__(self, tile: Tile, encoding: Encoding) -> None:
         self._tile, self._encoding, self._seeds = tile, encoding, tile.k.arguments(Seeds)
 
-    def at(self, row: Value, column: Value) -> Value | None:
-        """The draws for a vector that starts at `column`."""
+    def at(self, row: Value, column: Value, order: Sequence[int] | None = None) -> Value | None:
+        """The draws for a vector that starts at `column`, with its lanes in this order."""
         if self._encoding.rounding != "stochastic":
             return None
         tile, along_rows = self._tile, self._encoding.axis == -1
         run = (
             tile.matrix * tile.tiling.rows + row if along_rows else tile.matrix * tile.tiling.columns + column
         )
-        return draws(tile.k, self._seeds, run, column if along_rows else row, tile.lanes, along_rows)
+        return draws(tile.k, self._seeds, run, column if along_rows else row, order or tile.lanes, along_rows)
 
 
 def _folded(word: Value) -> Value:
@@ -45,14 +46,17 @@ def of_places(seeds: Seeds, places: Value) -> Value:
     return _folded(places * noise.PLACE_STEP + seeds.place.to(I32))
 
 
-def draws(k: Kernel, seeds: Seeds, run: Value, place: Value, lanes: int, along_rows: bool) -> Value:
+def draws(
+    k: Kernel, seeds: Seeds, run: Value, place: Value, lanes: int | Sequence[int], along_rows: bool
+) -> Value:
     """For a vector of neighbouring places in one run, or else of neighbouring runs."""
     runs = (run * noise.RUN_STEP + seeds.run).to(I32)
     places = (place * noise.PLACE_STEP + seeds.place).to(I32)
+    offsets = k.vector(I32, range(lanes) if isinstance(lanes, int) else lanes)
     if along_rows:
-        places += k.iota(lanes) * noise.PLACE_STEP
+        places += offsets * noise.PLACE_STEP
     else:
-        runs += k.iota(lanes) * noise.RUN_STEP
+        runs += offsets * noise.RUN_STEP
     return mixed(_folded(runs), _folded(places))
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mxarray.formats.request import GIVEN, Encoding
-from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I16, I32, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, I1, I16, I32, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import codes, floats, lanes16, scales
-from mxarray.primitives.backends.cpu.kernels.noise import Noise
+from mxarray.primitives.backends.cpu.kernels.rounding import Rounding
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
 
@@ -47,8 +47,10 @@ def _outer_spans(encoding: Encoding) -> Spans:
 class _Quantize(Tile):
     def __init__(self, encoding: Encoding, dtype: torch.dtype) -> None:
         self.encoding, self.element, self.block = encoding, encoding.format.grid, encoding.format.run
-        super().__init__(dtype, Spans(1, self.block).lanes if encoding.axis == -1 else LANES)
-        self.noise, self.outer = Noise(self, encoding), ScaleReader(self.k, _outer_spans(encoding))
+        # Along a row, a vector holds a part of one block, or else whole blocks.
+        is_whole = encoding.axis == -2 or LANES % self.block == 0
+        super().__init__(dtype, LANES if is_whole else Spans(1, self.block).lanes)
+        self.rounding, self.outer = Rounding(self, encoding), ScaleReader(self.k, _outer_spans(encoding))
         self.a = self.k.arguments(Arguments)
         # For each scale of the piece: the maximum, then the multiplier and a mask that clears NaN blocks.
         self.maxima, self.inverses, self.masks = (self.k.buffer((PIECE + LANES) * 4) for _ in range(3))
@@ -73,6 +75,9 @@ class _Quantize(Tile):
         position = (self.matrix * a.scale_rows + scale_row) * a.scale_columns + first
         target = a.scales + position * width
 
+        def by_lane(factors: Value) -> Value:
+            return self.rounding.arranged(factors) if self.encoding.axis == -2 else factors
+
         def body(i: Value, count: Value | None) -> None:
             largest = k.load(self.maxima + i * size, self.bits, LANES)
             bases = a[:2] if self.encoding.has_outer else ()
@@ -85,10 +90,10 @@ class _Quantize(Tile):
                 given = (self.top < self.bottom).splat(LANES).where(given, 0)
             choice = scales.choose(k, floats.widen(largest, self.dtype), outer, self.encoding, given)
             k.store(target + i * width, choice.byte, None if count is None else count * width)
-            k.store(self.inverses + i * 4, choice.multiplier)
+            k.store(self.inverses + i * 4, by_lane(choice.multiplier))
             k.store(self.masks + i * size, choice.usable.to(self.bits, signed=True))
             if self.divisors is not None:
-                k.store(self.divisors + i * 4, outer[0].splat(LANES))
+                k.store(self.divisors + i * 4, by_lane(outer[0].splat(LANES)))
             if self.narrow:
                 offsets, ordinary = lanes16.offsets(choice.byte, largest, self.narrow)
                 k.store(self.offsets + i * 2, offsets)
@@ -108,12 +113,23 @@ class _Quantize(Tile):
             with self.k.when(self.ordinary.value.equals(is_narrow)):
                 yield is_narrow
 
-    def factors(self, is_narrow: bool, index: Value, lanes: int | None) -> tuple[Value, ...]:
+    def factors(self, is_narrow: bool, index: Value) -> tuple[Value, ...]:
+        """For a vector whose first scale is at `index`."""
+
+        def load(base: Value, scalar: Type) -> Value:
+            size = width_of(scalar) // 8
+            if self.encoding.axis == -2:
+                return self.k.load(base + index * size, scalar, LANES)
+            span = min(self.block, self.lanes)
+            parts = [self.k.load(base + (index + i) * size, scalar).splat(span) for i in range(self.lanes // span)]
+            while len(parts) > 1:
+                parts = [low.joined(high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+            return self.rounding.arranged(parts[0]) if scalar == F32 else parts[0]
+
         if is_narrow:
-            return (self.k.load(self.offsets + index * 2, I16, lanes),)
-        inverse = self.k.load(self.inverses + index * 4, F32, lanes)
-        divisor = () if self.divisors is None else (self.k.load(self.divisors + index * 4, F32, lanes),)
-        return inverse, self.k.load(self.masks + index * self.dtype.itemsize, self.bits, lanes), *divisor
+            return (load(self.offsets, I16),)
+        divisor = () if self.divisors is None else (load(self.divisors, F32),)
+        return load(self.inverses, F32), load(self.masks, self.bits), *divisor
 
     def encode(
         self, row: Value, source: Value, target: Value, column: Value, count: Value | None, *factors: Value
@@ -122,50 +138,45 @@ class _Quantize(Tile):
         if self.narrow and len(factors) == 1:
             result = lanes16.encode(bits, factors[0], self.narrow)
         else:
-            inverse, bits = factors[0], bits & factors[1]
-            size, draws = floats.magnitude(bits, self.dtype), self.noise.at(row, column)
-            values, nonzero = floats.widen(size, self.dtype), size.differs(0)
-            if self.divisors is not None:
-                values = scales.quotient(values, factors[2])
-                nonzero = values.differs(0)
-            scaled, rounding = scales.scaled(values, inverse, self.encoding.format), self.encoding.rounding
-            result = codes.encode(self.k, scaled, bits < 0, nonzero, self.element, rounding, draws)
+            result = self.rounding.codes(bits & factors[1], row, column, factors[0], *factors[2:])
         codes.store_codes(self.k, target, column, result, self.element.storage_bits, count)
 
     def along_rows(self) -> None:
-        k, block, size = self.k, self.block, self.dtype.itemsize
-        piece = max(PIECE // block, 1) * block
+        k, size, unit = self.k, self.dtype.itemsize, max(self.block, self.lanes)
+        piece, count = max(PIECE // unit, 1) * unit, unit // self.block
         with k.loop(self.top, self.bottom) as row, k.loop(self.left, self.right, piece) as start:
             source, target, stop = self.source(row), self.target(row), (start + piece).min(self.right)
-            whole = (stop - start) // block
+            whole = (stop - start) // unit
 
-            def blocks(emit: Any) -> None:
-                """Call `emit(index, each_vector)` for whole blocks, of constant length, then the rest."""
+            def units(emit: Any) -> None:
+                """Call `emit(first scale, each_vector)` for whole units, of constant length, then the rest."""
                 with k.loop(0, whole) as index:
-                    first = start + index * block
+                    first = start + index * unit
 
-                    def whole_block(body: Any) -> None:
-                        if block == self.lanes:
+                    def whole_unit(body: Any) -> None:
+                        if unit == self.lanes:
                             body(first, None)
                             return
-                        with k.loop(first, first + block, self.lanes) as column:
+                        with k.loop(first, first + unit, self.lanes) as column:
                             body(column, None)
 
-                    emit(index, whole_block)
-                with k.when(start + whole * block < stop):
-                    emit(whole, lambda body: k.vectors(start + whole * block, stop, self.lanes, body))
+                    emit(index * count, whole_unit)
+                with k.when(start + whole * unit < stop):
+                    emit(whole * count, lambda body: k.vectors(start + whole * unit, stop, self.lanes, body))
 
             def measure(index: Value, each_vector: Any) -> None:
-                largest = k.variable(k.constant(self.bits, 0, self.lanes))
+                largest, span = k.variable(k.constant(self.bits, 0, self.lanes)), self.lanes // count
 
                 def body(column: Value, count: Value | None) -> None:
                     largest.value = largest.value.max(self.sizes(source, column, count))
 
                 each_vector(body)
-                k.store(self.maxima + index * size, largest.value.largest())
+                for i in range(count):
+                    of_block = largest.value.take(range(i * span, (i + 1) * span))
+                    k.store(self.maxima + (index + i) * size, of_block.largest())
 
             def write(is_narrow: bool, index: Value, each_vector: Any) -> None:
-                factors = self.factors(is_narrow, index, None)
+                factors = self.factors(is_narrow, index)
 
                 def body(column: Value, count: Value | None) -> None:
                     self.prefetch(source, self.tiling.columns + column)
@@ -173,10 +184,10 @@ class _Quantize(Tile):
 
                 each_vector(body)
 
-            blocks(measure)
-            self.scale(row, row, start // block, (stop - start + block - 1) // block)
+            units(measure)
+            self.scale(row, row, start // self.block, (stop - start + self.block - 1) // self.block)
             for is_narrow in self.ways():
-                blocks(functools.partial(write, is_narrow))
+                units(functools.partial(write, is_narrow))
 
     def along_columns(self) -> None:
         k, size = self.k, self.dtype.itemsize
@@ -203,7 +214,7 @@ class _Quantize(Tile):
             def write(column: Value, count: Value | None) -> None:
                 self.prefetch(next_band, column)
                 self.encode(
-                    row, source, target, column, count, *self.factors(is_narrow, column - start, LANES)
+                    row, source, target, column, count, *self.factors(is_narrow, column - start)
                 )
 
             self.k.vectors(start, stop, LANES, write)

@@ -197,7 +197,7 @@ class _Quantize(Sheet):
         with self.blocks(start, stop, LANES) as (block, first, lane):
             multiplier, draws = self.multipliers.get(block, lane, LANES), self.rounding(encoding, lane, LANES)
             with self.k.loop(first, first + self.block) as place:
-                self.prefetch_next(place, lane)
+                self.prefetch_next()
                 values = self.values.get(place, lane, LANES)
                 found = minifloats.encode(
                     values.abs() * multiplier, values.view(I32), self.element, draws(place)
@@ -260,6 +260,7 @@ class _Quantize(Sheet):
         sums = [self.array(self.shape.places // self.block, F32) for _ in range(2 * bool(encoding.corrected))]
         with self.each():
             self.read(self.block)
+            self.prefetch_codes(a.data, a.row_bytes, self.element.storage_bits)
             self.measure()
             stop = self.length & -SHORTEST_CORRECTED if encoding.corrected else self.length
             self.choose(encoding, outer, 0, stop)
@@ -284,12 +285,9 @@ def amax_source(axis: int, rotation: int, dtype: torch.dtype) -> str:
     """Finds the largest magnitude of a rotated tile. Its arguments end with `Partials`."""
     sheet = Sheet(dtype, axis, Shape.of(axis, rotation), rotation)
     k = sheet.k
-    found, largest = k.arguments(Partials), k.variable(k.constant(I32, 0, LANES))
+    found, largest = k.arguments(Partials), k.variable(k.constant(I32, 0, sheet.register))
     with sheet.each():
-        sheet.read(1)
-        with k.loop(0, sheet.width, LANES) as lane, k.loop(0, sheet.length) as place:
-            sheet.prefetch_next(place, lane)
-            largest.value = largest.value.max(sheet.values.get(place, lane, LANES).abs().view(I32))
+        sheet.largest_rotated(largest)
     place = (sheet.matrix * found.rows + sheet.band) * found.columns + sheet.strip
     k.store(found.address + place * 4, largest.value.largest())
     return k.finish()

@@ -4,13 +4,15 @@ Runs along rows are transposed on the way in and out. So maxima, sums and butter
 one piece of code serves both axes.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from mxarray.primitives.backends.cpu.jit import compiler, integers
+from mxarray.primitives.backends.cpu.jit.kernel import Variable
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, Tile
@@ -18,8 +20,12 @@ from mxarray.primitives.backends.emulated.rotation import norm
 
 _VALUES = 4096
 """In a sheet, unless its runs are longer than 128."""
-_STAGES = {0: [], 16: [4], 32: [3, 2], 64: [3, 3], 128: [4, 3], 256: [4, 4]}
+_STAGES = {16: [4], 32: [3, 2], 64: [3, 3], 128: [4, 3], 256: [4, 4]}
 """For each size of rotation, how many stages are done in registers in each round."""
+
+
+_Finish = Callable[[list[Value], Value, list[Value], Value | float], None]
+"""Takes some places, their first lane, their sums after the last stage, and the factor that those lack."""
 
 
 class Shape(NamedTuple):
@@ -29,7 +35,7 @@ class Shape(NamedTuple):
     @staticmethod
     def of(axis: int, unit: int) -> "Shape":
         """With room for whole runs of `unit`. Rows of the tensor are read in stretches of at least 128."""
-        places = max(unit, 128 if axis == -1 else LANES)
+        places = max(unit, _VALUES // LANES if axis == -1 else LANES)
         return Shape(places, max(_VALUES // places, LANES))
 
     def extent(self, axis: int) -> tuple[int, int]:
@@ -51,15 +57,6 @@ def _interleaved(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _butterflies(values: list[Value]) -> list[Value]:
-    for bit in (1 << stage for stage in range(len(values).bit_length() - 1)):
-        values = [
-            values[i ^ bit] - values[i] if i & bit else values[i] + values[i ^ bit]
-            for i in range(len(values))
-        ]
-    return values
-
-
 class Sheet(Tile):
     """Its runs lie along `axis`. Its arguments go on with the address of the signs of its `rotation`."""
 
@@ -68,6 +65,8 @@ class Sheet(Tile):
         self.axis, self.shape, self.rotation = axis, shape, rotation
         self._signs = self.k.argument()
         self.register = max(integers.vector_bytes(compiler.host()) // 4, 8)
+        if rotation:  # LLVM would turn products with a constant -1 back into subtractions
+            self._minus_one = (0 - self.k.load(self._signs, F32).abs()).splat(self.register)
         self.values = self.array(shape.places, F32)
         self._transposed = self.k.buffer(shape.lanes * shape.places) if axis == -1 else None
 
@@ -87,13 +86,14 @@ class Sheet(Tile):
             self._next = is_last.where(
                 self.source(top + height) + self.left * size, self.source(top) + (left + width) * size
             )
+            self._fetched = k.variable(top * 0)
             yield
 
-    def prefetch_next(self, place: Value, lane: Value) -> None:
-        """Calls for every place and every `LANES` lanes cover the next sheet."""
-        width = self.shape.extent(self.axis)[1]
-        index = lane * self.shape.places + place * LANES
+    def prefetch_next(self) -> None:
+        """The next `LANES` values of the next sheet."""
+        index, width = self._fetched.value, self.shape.extent(self.axis)[1]
         self.prefetch(self._next + index // width * self.tiling.columns * self.dtype.itemsize, index % width)
+        self._fetched.value = index + LANES
 
     def read(self, padding: int) -> None:
         """Fill `values`, with zeros up to a multiple of `padding` places.
@@ -102,11 +102,21 @@ class Sheet(Tile):
         """
         self._read_rows() if self.axis == -1 else self._read_columns()
         if self.rotation:
-            self._rotate_whole_runs()
-            with self.k.when((self.length % self.rotation).differs(0)):
-                self._rotate_short_run()
+            self._rotate(self._put_rotated)
         with self.k.when((spare := 0 - self.length & padding - 1) > 0):
             self.k.clear(self.values.address(self.length, 0), spare * self.shape.lanes * 4)
+
+    def largest_rotated(self, largest: Variable) -> None:
+        """Raise a register of float32 bits to the sheet's magnitudes. Scaling and rounding keep their order."""
+        self._read_rows() if self.axis == -1 else self._read_columns()
+
+        def take(places: list[Value], lane: Value, sums: list[Value], factor: Value | float) -> None:
+            for _ in range(len(places) * self.register // LANES):
+                self.prefetch_next()
+            size = functools.reduce(Value.max, [each.abs().view(I32) for each in sums]).view(F32)
+            largest.value = largest.value.max(self._as_stored(size * factor).abs().view(I32))
+
+        self._rotate(take)
 
     def _put_read(self, place: Value, lane: Value | int, values: Value) -> None:
         if self.rotation:
@@ -151,37 +161,52 @@ class Sheet(Tile):
             return (bits + 0x7FFF + (bits >> 16 & 1) & -(1 << 16)).view(F32)
         return floats.widen(floats.narrow(values, self.dtype), self.dtype)
 
-    def _rotate_whole_runs(self) -> None:
+    def _butterflies(self, values: list[Value]) -> list[Value]:
+        """The differences are exact as multiply-adds, which have ports of their own."""
+        minus_one = self._minus_one
+        import os
+        for bit in (1 << stage for stage in range(len(values).bit_length() - 1)):
+            values = [
+                (values[i ^ bit].plus_product(value, minus_one) if os.environ.get("F") else values[i^bit]-value) if i & bit else value + values[i ^ bit]
+                for i, value in enumerate(values)
+            ]
+        return values
+
+    def _put_rotated(self, places: list[Value], lane: Value, sums: list[Value], factor: Value | float) -> None:
+        for place, values in zip(places, sums, strict=True):
+            self.values.put(place, lane, self._as_stored(values * factor))
+
+    def _rotate(self, finish: _Finish) -> None:
         k, apart, whole = self.k, 1, self.length & -self.rotation
         for stages in _STAGES[self.rotation]:
             count = 1 << stages
             with k.loop(0, whole // count) as number, k.loop(0, self.width, self.register) as lane:
                 first = number // apart * (apart * count) + number % apart
                 places = [first + i * apart for i in range(count)]
-                mixed = _butterflies([self.values.get(place, lane, self.register) for place in places])
-                for place, values in zip(places, mixed, strict=True):
-                    is_last = apart * count == self.rotation
-                    self.values.put(
-                        place, lane, self._as_stored(values * norm(self.rotation)) if is_last else values
-                    )
+                sums = self._butterflies([self.values.get(place, lane, self.register) for place in places])
+                if apart * count == self.rotation:
+                    finish(places, lane, sums, norm(self.rotation))
+                else:
+                    for place, values in zip(places, sums, strict=True):
+                        self.values.put(place, lane, values)
             apart *= count
+        with k.when(whole < self.length):
+            self._rotate_short_run(whole, self.length - whole, finish)
 
-    def _rotate_short_run(self) -> None:
+    def _rotate_short_run(self, first: Value, rest: Value, finish: _Finish) -> None:
         """It falls into powers of two. A stage acts on those that are longer than its distance."""
-        k, first, rest = self.k, self.length & -self.rotation, self.length % self.rotation
-        stages = self.rotation.bit_length() - 1
+        k, stages = self.k, self.rotation.bit_length() - 1
         with k.loop(0, stages) as stage, k.loop(0, self.width, self.register) as lane:
             half = k.constant(I64, 1) << stage
             mixed = rest & 0 - 2 * half
             with k.loop(0, mixed // 2) as pair:
                 low = first + pair + (pair & 0 - half)
-                both = _butterflies([self.values.get(low + i * half, lane, self.register) for i in (0, 1)])
+                both = self._butterflies([self.values.get(low + i * half, lane, self.register) for i in (0, 1)])
                 for i, values in enumerate(both):
                     self.values.put(low + i * half, lane, values)
             factor = k.lookup(F32, [norm(1 << i) for i in range(stages)], stage)
             with k.loop(first + mixed, first + mixed + (rest & half)) as place:
-                values = self.values.get(place, lane, self.register)
-                self.values.put(place, lane, self._as_stored(values * factor))
+                finish([place], lane, [self.values.get(place, lane, self.register)], factor)
 
     def _as_rows(self, array: "Array", places: Value) -> tuple[Value, int]:
         """The address and stride of some places of bytes, laid out as in the tensor."""
@@ -194,6 +219,12 @@ class Sheet(Tile):
                     target = self._transposed + (start + lane) * stride + first
                     k.store(target, both.take(range(start, start + 16)))
         return self._transposed, stride
+
+    def prefetch_codes(self, data: Value, row_bytes: Value, bits: int) -> None:
+        start = self.row(data, self.row0, row_bytes) + self.column0 * bits // 8
+        with self.k.loop(0, self.rows) as row:
+            for offset in range(0, self.shape.extent(self.axis)[1] * bits // 8, 64):
+                self.k.prefetch(start + row * row_bytes + offset)
 
     def write_codes(self, array: "Array", data: Value, row_bytes: Value, bits: int) -> None:
         k, (source, stride) = self.k, self._as_rows(array, self.length)
