@@ -11,7 +11,8 @@ from mxarray import random
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand
 from mxarray.core.torch_internals import register_node
-from mxarray.formats import Quantizer, Request
+from mxarray.formats import Request
+from mxarray.formats.quantizer import Describable
 from mxarray.training.observing import Observer
 from mxarray.training.recipe import Recipe
 from mxarray.transforms.rules.products import grouped_matmul, matmul
@@ -68,7 +69,7 @@ def _products(signature: Signature) -> tuple[Product, ...]:
         dot, is_wgrad = getattr(recipe, name), name == "wgrad"
         lhs = Request(dot.lhs, axes[0], rotation=dot.rotation)
         # A user's function sees the weight as it was passed.
-        as_it_lies = w_transposed and not is_wgrad and isinstance(dot.rhs, Quantizer)
+        as_it_lies = w_transposed and not is_wgrad and isinstance(dot.rhs, Describable)
         rhs = Request(dot.rhs, axes[1], rotation=dot.rotation, transposed=as_it_lies)
         return Product(
             lhs if wanted else _SKIPPED, rhs if wanted else _SKIPPED, dtype, w_transposed and is_wgrad

@@ -74,8 +74,9 @@ def every_portable_source(format, axis, dtype):
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e2m3, mx.nvfp4], ids=str)
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_kernels_compile_for_aarch64(format, axis, dtype):
+def test_kernels_compile_for_aarch64(format, axis, dtype, monkeypatch):
     target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    monkeypatch.setattr(compiler, "host", lambda: target)
     for text in every_portable_source(format, axis, dtype):
         code = compiler.object_code(text, target)
         assert code[:4] == b"\x7fELF" and code[18] == 183  # e_machine

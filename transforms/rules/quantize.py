@@ -4,7 +4,7 @@ Given scales and clipping have a rule of their own, in `scale_gradients.py`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -17,12 +17,13 @@ from mxarray.core.tensor import QuantizedTensor, evolve
 from mxarray.core.validation import check_axis, check_quantized
 from mxarray.formats import Format, Quantizer, Request
 from mxarray.formats.hadamard import check_rotation
-from mxarray.formats.quantizer import ScaleRule, as_quantizer, check_options
+from mxarray.formats.quantizer import Describable, ScaleRule, as_quantizer, check_options
 from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import given, plans
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed
 from mxarray.primitives.backends.base import Quantize
+from mxarray.primitives.fusion import fuses
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
 from mxarray.transforms.custom_vjp import custom_vjp
@@ -48,7 +49,13 @@ def as_request(request: Request | Sequence[Any], ndim: int) -> Request:
     return parsed
 
 
-def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, request: Request) -> Request:
+def calls_rule(x: torch.Tensor, request: Request) -> bool:
+    """Whether a function has to choose the scales before the backend can quantize."""
+    quantizer = request.quantizer
+    return isinstance(quantizer, Quantizer) and callable(quantizer.scale_rule) and not fuses(x, request)
+
+
+def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Describable, request: Request) -> Request:
     """With only the keys that it uses, and with the scales that a user's function wants."""
     use = "stochastic rounding" if quantizer.needs_key else None
     signs = "signs='keyed'" if request.rotation is not None and request.rotation.needs_key else None
@@ -59,11 +66,12 @@ def for_backend(x: torch.Tensor, groups: Groups | None, quantizer: Quantizer, re
         )
     if request.observer is not None:
         request = request.replace(observer=None)
-    if callable(quantizer.scale_rule):
+    if isinstance(quantizer, Quantizer) and calls_rule(x, request):
+        rule = cast(ScaleRule, quantizer.scale_rule)
         geometry = Geometry(x.shape, quantizer.format, request.axis, groups, x.ndim == 1)
-        scale = given.from_rule(quantizer.scale_rule, x, geometry)
+        scale = given.from_rule(rule, x, geometry)
         request = request.replace(quantizer=quantizer.replace(scale_rule=None), scale=scale)
-    check_axis("quantize", quantizer.format, request.axis, request.encoding.has_global_scale)
+    check_axis("quantize", request.encoding.format, request.axis, request.encoding.has_global_scale)
     return request
 
 

@@ -11,12 +11,21 @@ from mxarray.core.groups import Groups
 from mxarray.core.record import Record
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Quantizer, Request
+from mxarray.formats.quantizer import Describable
 from mxarray.primitives import plans
+from mxarray.primitives.fusion import fuses
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.primitives.matmul import blocked_axes
 from mxarray.transforms.autograd import is_wanted, straight_through
 from mxarray.transforms.replay import is_replaying
-from mxarray.transforms.rules.quantize import as_request, dequantize, for_backend, quickly, run_requests
+from mxarray.transforms.rules.quantize import (
+    as_request,
+    calls_rule,
+    dequantize,
+    for_backend,
+    quickly,
+    run_requests,
+)
 from mxarray.transforms.rules.quantize_plans import planned
 from mxarray.transforms.tracing import traceable
 
@@ -116,13 +125,13 @@ def planned_many(x: torch.Tensor, groups: Groups | None, requests: list[Request]
 
 def _is_built_in(x: torch.Tensor, request: Request) -> bool:
     """Whether the primitive does all of it."""
-    return isinstance(quantizer := request.quantizer, Quantizer) and (
-        request.rotation is None or not (is_wanted(x) or callable(quantizer.scale_rule))
-    )
+    if request.rotation is not None and (is_wanted(x) or calls_rule(x, request)):
+        return False
+    return isinstance(request.quantizer, Quantizer) or fuses(x, request)
 
 
 def _for_backend(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> list[Request]:
-    return [for_backend(x, groups, cast(Quantizer, request.quantizer), request) for request in requests]
+    return [for_backend(x, groups, cast(Describable, request.quantizer), request) for request in requests]
 
 
 def _checked_each_time(
@@ -136,7 +145,7 @@ def _unplanned(*_: object) -> Many:
 
 
 def _planned(x: torch.Tensor, groups: Groups | None, requests: Sequence[Request]) -> Many:
-    if is_wanted(x) or any(callable(cast(Quantizer, request.quantizer).scale_rule) for request in requests):
+    if is_wanted(x) or any(calls_rule(x, request) for request in requests):
         return _checked_each_time
     return planned(x, groups, _for_backend(x, groups, requests)) or _checked_each_time
 

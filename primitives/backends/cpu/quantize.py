@@ -134,7 +134,7 @@ class _Plan:
             steps = [self._sheet_step(extremes.get("size"))]
         elif fused.takes(encoding):
             steps = [self._fused_step(extremes.get("size"))]
-        elif choose.takes(encoding) and self._geometry.groups is None:
+        elif choose.takes(encoding, self._geometry.groups is not None):
             steps = [self._chosen_step(extremes["size"])]
         else:
             steps = [self._picked_step(extremes)]

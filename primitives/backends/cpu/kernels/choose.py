@@ -22,8 +22,10 @@ class Arguments(NamedTuple):
     per_matrix: Any
 
 
-def takes(encoding: Encoding) -> bool:
+def takes(encoding: Encoding, has_groups: bool) -> bool:
     format = encoding.format
+    if has_groups and (encoding.has_outer or format.is_mx):  # the scales between groups must be zero
+        return False
     is_measured = format.is_two_level and format.outer_extent == WHOLE and not encoding.is_outer_given
     by_maximum = encoding.symmetric and encoding.scale_rule != GIVEN and not encoding.compares_errors
     return by_maximum and (is_measured or not encoding.has_outer)

@@ -9,7 +9,7 @@ from mxarray.formats.request import Encoding
 from mxarray.formats.two_level import full_range
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.rounding import Rounding
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
@@ -49,7 +49,9 @@ class _Encoder(Tile):
         zero_point = self.reader.load(zero_points, I8, start, column, count).to(F32)
         values = usable.where(floats.widen(bits, dtype) / factor + zero_point, 0)
         draws = self.rounding.noise.at(row, column)
-        return codes.encode(k, values.abs(), values < 0, values.differs(0), self.element, encoding.rounding, draws)
+        return codes.encode(
+            k, values.abs(), values < 0, values.differs(0), self.element, encoding.rounding, draws
+        )
 
 
 def _lanes(encoding: Encoding, spans: Spans) -> int:

@@ -155,7 +155,9 @@ def _stochastic(size: Value, element: Minifloat, draws: Value, lanes: Lanes) -> 
     return lanes.words(subnormal.max(normal) + draws >> noise.BITS)
 
 
-def encode(size: Value, bits: Value, element: Minifloat, draws: Value | None, lanes: Lanes | None = None) -> Value:
+def encode(
+    size: Value, bits: Value, element: Minifloat, draws: Value | None, lanes: Lanes | None = None
+) -> Value:
     """The codes, one a byte, with the signs of `bits`. With `draws` it rounds stochastically.
 
     `size` and `draws` are in the order of `lanes`. A NaN gives an arbitrary code.

@@ -121,7 +121,9 @@ class _Quantize(Tile):
             if self.encoding.axis == -2:
                 return self.k.load(base + index * size, scalar, LANES)
             span = min(self.block, self.lanes)
-            parts = [self.k.load(base + (index + i) * size, scalar).splat(span) for i in range(self.lanes // span)]
+            parts = [
+                self.k.load(base + (index + i) * size, scalar).splat(span) for i in range(self.lanes // span)
+            ]
             while len(parts) > 1:
                 parts = [low.joined(high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
             return self.rounding.arranged(parts[0]) if scalar == F32 else parts[0]
@@ -149,7 +151,7 @@ class _Quantize(Tile):
             whole = (stop - start) // unit
 
             def units(emit: Any) -> None:
-                """Call `emit(first scale, each_vector)` for whole units, of constant length, then the rest."""
+                """Call `emit(first scale, each_vector)` for units of constant length, then the rest."""
                 with k.loop(0, whole) as index:
                     first = start + index * unit
 
@@ -213,9 +215,7 @@ class _Quantize(Tile):
 
             def write(column: Value, count: Value | None) -> None:
                 self.prefetch(next_band, column)
-                self.encode(
-                    row, source, target, column, count, *self.factors(is_narrow, column - start)
-                )
+                self.encode(row, source, target, column, count, *self.factors(is_narrow, column - start))
 
             self.k.vectors(start, stop, LANES, write)
 

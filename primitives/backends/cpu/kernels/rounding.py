@@ -20,7 +20,9 @@ class Rounding:
     def arranged(self, factors: Value) -> Value:
         return factors.take(self._lanes.order) if factors.lanes == self._tile.lanes else factors
 
-    def codes(self, bits: Value, row: Value, column: Value, factor: Value, divisor: Value | None = None) -> Value:
+    def codes(
+        self, bits: Value, row: Value, column: Value, factor: Value, divisor: Value | None = None
+    ) -> Value:
         """`factor` is for `scales.scaled`. A `divisor` is a global scale that comes before it."""
         tile, encoding, element = self._tile, self._encoding, self._encoding.format.grid
         size, draws = floats.magnitude(bits, tile.dtype), self.noise.at(row, column, self._lanes.order)

@@ -57,6 +57,14 @@ def _interleaved(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _butterflies(values: list[Value]) -> list[Value]:
+    for bit in (1 << stage for stage in range(len(values).bit_length() - 1)):
+        values = [
+            values[i ^ bit] - value if i & bit else value + values[i ^ bit] for i, value in enumerate(values)
+        ]
+    return values
+
+
 class Sheet(Tile):
     """Its runs lie along `axis`. Its arguments go on with the address of the signs of its `rotation`."""
 
@@ -65,8 +73,6 @@ class Sheet(Tile):
         self.axis, self.shape, self.rotation = axis, shape, rotation
         self._signs = self.k.argument()
         self.register = max(integers.vector_bytes(compiler.host()) // 4, 8)
-        if rotation:  # LLVM would turn products with a constant -1 back into subtractions
-            self._minus_one = (0 - self.k.load(self._signs, F32).abs()).splat(self.register)
         self.values = self.array(shape.places, F32)
         self._transposed = self.k.buffer(shape.lanes * shape.places) if axis == -1 else None
 
@@ -107,7 +113,7 @@ class Sheet(Tile):
             self.k.clear(self.values.address(self.length, 0), spare * self.shape.lanes * 4)
 
     def largest_rotated(self, largest: Variable) -> None:
-        """Raise a register of float32 bits to the sheet's magnitudes. Scaling and rounding keep their order."""
+        """Raise a register of float32 bits to the rotated magnitudes. Rounding keeps their order."""
         self._read_rows() if self.axis == -1 else self._read_columns()
 
         def take(places: list[Value], lane: Value, sums: list[Value], factor: Value | float) -> None:
@@ -161,18 +167,9 @@ class Sheet(Tile):
             return (bits + 0x7FFF + (bits >> 16 & 1) & -(1 << 16)).view(F32)
         return floats.widen(floats.narrow(values, self.dtype), self.dtype)
 
-    def _butterflies(self, values: list[Value]) -> list[Value]:
-        """The differences are exact as multiply-adds, which have ports of their own."""
-        minus_one = self._minus_one
-        import os
-        for bit in (1 << stage for stage in range(len(values).bit_length() - 1)):
-            values = [
-                (values[i ^ bit].plus_product(value, minus_one) if os.environ.get("F") else values[i^bit]-value) if i & bit else value + values[i ^ bit]
-                for i, value in enumerate(values)
-            ]
-        return values
-
-    def _put_rotated(self, places: list[Value], lane: Value, sums: list[Value], factor: Value | float) -> None:
+    def _put_rotated(
+        self, places: list[Value], lane: Value, sums: list[Value], factor: Value | float
+    ) -> None:
         for place, values in zip(places, sums, strict=True):
             self.values.put(place, lane, self._as_stored(values * factor))
 
@@ -183,7 +180,7 @@ class Sheet(Tile):
             with k.loop(0, whole // count) as number, k.loop(0, self.width, self.register) as lane:
                 first = number // apart * (apart * count) + number % apart
                 places = [first + i * apart for i in range(count)]
-                sums = self._butterflies([self.values.get(place, lane, self.register) for place in places])
+                sums = _butterflies([self.values.get(place, lane, self.register) for place in places])
                 if apart * count == self.rotation:
                     finish(places, lane, sums, norm(self.rotation))
                 else:
@@ -201,7 +198,7 @@ class Sheet(Tile):
             mixed = rest & 0 - 2 * half
             with k.loop(0, mixed // 2) as pair:
                 low = first + pair + (pair & 0 - half)
-                both = self._butterflies([self.values.get(low + i * half, lane, self.register) for i in (0, 1)])
+                both = _butterflies([self.values.get(low + i * half, lane, self.register) for i in (0, 1)])
                 for i, values in enumerate(both):
                     self.values.put(low + i * half, lane, values)
             factor = k.lookup(F32, [norm(1 << i) for i in range(stages)], stage)
