@@ -26,7 +26,7 @@ def _load(options: harness.Options, name: str, dtype: torch.dtype) -> Any:
     if not options.tiny:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     config = transformers.AutoConfig.for_model("granitemoe" if name == _GRANITE else "llama", **_TINY)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
 
 
 def _tokens(options: harness.Options, name: str, count: int) -> torch.Tensor:
@@ -104,7 +104,7 @@ def compiled_generation(options: harness.Options) -> harness.Report:
     """Compiling the two models takes several minutes."""
     model, prompt = _load(options, _GRANITE, torch.bfloat16), _tokens(options, _GRANITE, 4)
     count, config = 2 if options.tiny else 32, transformers.CompileConfig(fullgraph=True, mode="default")
-    config._compile_all_devices = True  # or transformers compiles only on a GPU
+    vars(config)["_compile_all_devices"] = True  # or transformers compiles only on a GPU
     work = {"eager": functools.partial(_generate, model, prompt, count)}
     for name, each in {"bfloat16": copy.deepcopy(model), "w4a8": _frozen(model)}.items():
         work[name] = functools.partial(

@@ -67,7 +67,7 @@ fp8_blockwise = Recipe(Dot(_runs, _tiles), Dot(_runs, _tiles), Dot(_runs, _tiles
 _hif8 = Quantizer(formats.per_tensor(formats.hif8), target_max=15)
 
 hif8 = _by_role(_hif8, _hif8, _hif8.replace(target_max=224))
-"""HiFloat8 with one scale for each tensor or group, aimed at 15, and at 224 for gradients."""
+"""HiFloat8 with one scale for each tensor or group, scaled so that amax is 15, or 224 for gradients."""
 
 _hif4 = Dot(formats.hif4, formats.hif4)
 

@@ -162,7 +162,7 @@ def _on_carriers(
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`(out, pullback)` or `(out, pullback, aux)`. `pullback(cotangent)` returns one cotangent a primal.
+    """`(out, pullback)` or `(out, pullback, aux)`. `pullback(cotangent)` returns one cotangent per primal.
 
     The cotangent of a quantized primal or output is a plain tensor of its shape.
     """

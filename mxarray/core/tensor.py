@@ -82,7 +82,7 @@ class QuantizedTensor:
     ) -> "QuantizedTensor":
         """Wrap existing codes and scales, without copying them.
 
-        `data` is uint8 or the element's own torch dtype, and `scales` is uint8, the scale type's own.
+        `data` is uint8 or the element's own torch dtype, and `scales` is uint8 or the scale type's own.
         Give `shape` when packing has padded the last dimension. `dtype` is the default dtype of results.
         """
         result: QuantizedTensor = METHODS["from_parts"](

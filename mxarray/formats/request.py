@@ -130,9 +130,10 @@ class Request:
     def signature(self) -> Hashable:
         """All but the values of its tensors. A function counts only as being one."""
         q = self.quantizer  # a cache must not keep a function alive, with all that it captures
-        quantizer = q._key if isinstance(q, Record) and q._is_plain else type(q)
+        quantizer: object = q._signature if isinstance(q, Record) and q._is_plain else type(q)
         given = self.scale is None, self.zero_point is None, self.global_scale is None, self.smooth is None
-        return quantizer, self.axis, self.rotation and self.rotation._key, self.transposed, given
+        rotation = None if self.rotation is None else self.rotation._signature
+        return quantizer, self.axis, rotation, self.transposed, given
 
     def signs(self, device: torch.device) -> torch.Tensor | None:
         return None if self.rotation is None else self.rotation.sign_vector(self.rotation_key, device)

@@ -13,7 +13,8 @@ Tensors = dict[str, torch.Tensor]
 class Learned(Adaptive):
     """LSQ: the scales of `format` are parameters, and values that clip get no gradient.
 
-    A weight learns each of the format's scales. Tokens come and go, so those of an expert share theirs. A
+    A weight learns each of the format's scales. Tokens differ between calls, so all tokens of an expert share
+    their scales. A
     scale starts at `2 * mean|x| / sqrt(high)`, and its gradient is divided by `sqrt(count * high)`, where
     `high` is the largest code and `count` the number of values under the scale.
 

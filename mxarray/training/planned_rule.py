@@ -32,7 +32,9 @@ def _multiply(product: Product) -> Multiply:
     def multiply(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
         nonlocal planned
         if planned is None:
-            planned = planned_product(a, b, groups, product.dtype) or product._replace(transposed=False)
+            planned = (
+                planned_product(a, b, groups, product.dtype) or product._replace(transposed=False).__call__
+            )
         return planned(a, b, groups)
 
     return multiply

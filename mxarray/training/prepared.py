@@ -35,7 +35,7 @@ class PreparedWeight(Prequantized):
     """Blocked along N. The weight of a frozen layer has none."""
     recipe: Recipe
     rotation_keys: dict[str, torch.Tensor]
-    """For each product whose rotation has keyed signs, the key that the weight was turned with."""
+    """For each product whose rotation has keyed signs, the key that the weight was rotated with."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ class Dot(Record):
     """The quantizers of one product's two operands.
 
     Each is a `Format`, a `Quantizer`, an `Adaptive`, a function `(x, axis=, groups=, key=)`, or None for
-    unquantized. A `rotation` turns both along the summed axis first, with the same signs, and so cancels in
+    unquantized. A `rotation` rotates both along the summed axis first, with the same signs, and so cancels in
     the product.
     """
 
@@ -52,7 +52,7 @@ class Recipe(Record):
 
     With `requantize`, the backward products start from the forward's quantized `x` and `w`, not from the
     originals. With `clip_mask`, values that the forward clipped get no gradient. With either, the backward
-    pass sees `x` and `w` after the forward's rotation, and turns their gradients back.
+    pass sees `x` and `w` after the forward's rotation, and rotates their gradients back.
     """
 
     forward: Dot

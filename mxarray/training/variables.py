@@ -67,7 +67,7 @@ class Variables:
 
     @property
     def quantizers(self) -> dict[str, Adaptive]:
-        """Whose they are."""
+        """The adaptive quantizer of each operand."""
         return {name: from_key(key) for name, key in self._keys}
 
     def replace(

@@ -219,7 +219,7 @@ def fenced(shape, dtype, at_end):
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.mxfp6_e3m2, mx.mxfp4])
 def test_kernels_stay_inside_their_buffers(format, at_end, monkeypatch):
-    monkeypatch.setattr(memory, "empty", lambda shape, dtype: fenced(shape, dtype, at_end))
+    monkeypatch.setattr(memory, "allocator", lambda shape, dtype: lambda: fenced(shape, dtype, at_end))
     monkeypatch.setattr(memory, "_scratch", memory._Scratch())
     for rows, columns in [(1, 1), (3, 31), (33, 33), (65, 4099)]:
         x = fenced((rows, columns), torch.bfloat16, at_end).normal_()

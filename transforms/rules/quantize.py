@@ -133,8 +133,9 @@ def quantize(
     - `smooth`, `[C]` or with groups `[G, C]`, multiplies `x` in float32. The result stands for that product.
     - A deterministic rounding draws nothing from `key`.
     """
-    is_usual = groups is key is target_max is symmetric is scale_max is scale is zero_point is smooth is None
-    is_usual = is_usual and global_scale is None and prescale == 1 and gradient == "straight"
+    is_usual = groups is None and key is None and symmetric is None and smooth is None
+    is_usual = is_usual and target_max is scale_max is scale is zero_point is global_scale is None
+    is_usual = is_usual and prescale == 1 and gradient == "straight"
     if (
         is_usual
         and type(format) is Format

@@ -80,7 +80,7 @@ def quantize_many(
             return _from_quantized(x, requests, groups)
     check_float_tensor("quantize", "x", x)
     assert isinstance(x, torch.Tensor)
-    wanted = [r if type(r) is Request else as_request(r, x.ndim) for r in requests if type(r) is not Skipped]
+    wanted = [as_request(request, x.ndim) for request in requests if not isinstance(request, Skipped)]
     groups = groups_of_rows("quantize", x, groups)
     results = (planned_many(x, groups, wanted) or _arranged(x, groups, wanted, _unplanned))(x, groups, wanted)
     for request, result in zip(wanted, results, strict=True):
@@ -89,7 +89,7 @@ def quantize_many(
     if len(results) == len(requests):
         return tuple(results)
     rest = iter(results)
-    return tuple([request if type(request) is Skipped else next(rest) for request in requests])
+    return tuple([request if isinstance(request, Skipped) else next(rest) for request in requests])
 
 
 def answers(q: QuantizedTensor, request: Request) -> bool:

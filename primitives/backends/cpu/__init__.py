@@ -31,12 +31,11 @@ class Cpu(Backend):
     device_type = "cpu"
 
     def __init__(self) -> None:
-        host = compiler.host()
-        self._usable = host.has("f16c") or host.triple.startswith(("aarch64", "arm64"))
+        self._unusable = compiler.refusal()
 
     def refusal(self, primitive: str, *operands: Any, **params: Any) -> str | None:
-        if not self._usable:
-            return "the cpu kernels need a 64-bit Arm CPU, or an x86 CPU with F16C"
+        if self._unusable:
+            return self._unusable
         if primitive in ("attention", "routing"):
             return None
         if primitive == "scale_rule":
