@@ -58,6 +58,8 @@ def _record(problem: Problem) -> digits.Record | None:
         return None
     if not weight.transposed:
         return digits.Record(planes, segment, 1) if across == 1 and problem.width % (8 * lanes) == 0 else None
+    if across not in (1, None) and across % lanes:
+        return None
     record = digits.Record(planes, segment, lanes)
     return record if along is None or along % record.length == 0 or record.length % along == 0 else None
 

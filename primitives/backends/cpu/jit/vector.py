@@ -161,6 +161,10 @@ class Value:
         """Unsigned subtraction that stops at zero."""
         return self._intrinsic("usub.sat", other)
 
+    def plus_at_most(self, other: Number) -> "Value":
+        """Unsigned addition that stops at the largest number."""
+        return self._intrinsic("uadd.sat", other)
+
     def max_unsigned(self, other: Number) -> "Value":
         return self._intrinsic("umax", other)
 

@@ -58,7 +58,10 @@ class _Product(Share):
         self.size = self.lanes * 4
         self.step, numbers = digits.whole_steps(weight.format.grid)
         self.table = [number + OFFSET for number in numbers]
-        self.scale_type = scales.stored_type(weight.format)
+        self.scale_type, self.scale_size = (
+            scales.stored_type(weight.format),
+            weight.format.scale_dtype.itemsize,
+        )
 
     def decoded(self, codes: Value, nibble: int) -> Value:
         indices = (codes.view(I16) >> 4 * nibble).view(I8) & 15
@@ -68,7 +71,7 @@ class _Product(Share):
         """The scales, times a step, times `OFFSET`. They overflow before a weight would saturate."""
         format, gain = self.weight.format, self.step * OFFSET
         if format.is_mx and gain > 1 and not self.weight.has_global_scale:
-            exponents = ~(~stored).minus_at_most(int(math.log2(gain)))
+            exponents = stored.plus_at_most(int(math.log2(gain)))
             return (exponents.take(order).to(I32) << 23).view(F32)
         values = scales.value(self.k, stored.take(order), format)
         result: Value = self.times_global_scale(values, group) * gain
@@ -95,8 +98,8 @@ class _Product(Share):
         result: Value = sums * factor
         return result
 
-    def add(self, weights: list[Value], factors: Value, records: Value, totals: Value, count: Value) -> None:
-        """Add the sums of `count` tokens to as many vectors at `totals`."""
+    def add(self, weights: list[Value], factors: Value, records: Value, totals: Value, count: Value) -> Value:
+        """Add the sums of `count` tokens to as many vectors at `totals`, and give the address after them."""
         k, record, planes = self.k, self.record, self.record.digits
         end, address, slot = totals + count * self.size, k.variable(records), k.variable(totals)
         with k.until(lambda: slot.value.equals(end)):
@@ -114,6 +117,7 @@ class _Product(Share):
             k.store(slot.value, total.value)
             address.value += record.size
             slot.value += self.size
+        return slot.value
 
     def records(self, strip: Strip, position: Value) -> Value:
         """Those of the strip's tokens, at this place along K."""
@@ -133,23 +137,30 @@ class _AlongRows(_Product):
         k, a, record = self.k, self.a, self.record
         totals, row_bytes = k.buffer(self.lanes * MOST_TOKENS * self.size), a.depth // 2
         scales_end = self.scale_row(a.group_count, k.constant(I64, 0))
+        # Rows that share scales do so in whole tiles.
+        scale_step = a.scale_columns * self.scale_size if self.weight.spans.rows == 1 else 0
         of_codes = self.guard(self.matrix(a.group_count), record.length // 2, is_ragged)
-        of_scales = self.guard(scales_end, self.scale_count * width_of(self.scale_type) // 8, is_ragged)
+        of_scales = self.guard(scales_end, self.scale_count * self.scale_size, is_ragged)
         with self.strips(self.lanes) as strip, k.loop(strip.left, strip.right, self.lanes) as top:
             count, bottom = strip.end - strip.first, (top + self.lanes).min(strip.right)
             tile = self.matrix(strip.group) + top * row_bytes
             self.clear(totals, count * self.lanes)
+            end = totals + (bottom - top) * count * self.size
             ahead = k.variable(tile + self.lanes * row_bytes)
             with k.loop(0, a.depth, record.length) as position:
-                records = self.records(strip, position)
+                records, first_scales = self.records(strip, position), self.scale_row(strip.group, top)
                 k.prefetch(self.scale_row(strip.group, top + self.lanes) + position // record.length * 64)
-                with k.loop(top, bottom) as row:
+                codes, slot = k.variable(tile + position // 2), k.variable(totals)
+                stored = k.variable(first_scales + self.scale_offset(position))
+                with k.until(lambda: slot.value.equals(end)):
                     for line in range(0, record.length // 2, 64):
                         k.prefetch(ahead.value + line)
+                    weights = self.weights(of_codes(codes.value))
+                    factors = self.row_factors(of_scales(stored.value), strip.group)
+                    slot.value = self.add(weights, factors, records, slot.value, count)
                     ahead.value += record.length // 2
-                    weights = self.weights(of_codes(tile + (row - top) * row_bytes + position // 2))
-                    factors = self.row_factors(of_scales, strip.group, row, position)
-                    self.add(weights, factors, records, totals + (row - top) * count * self.size, count)
+                    codes.value += row_bytes
+                    stored.value += scale_step
             with k.loop(0, count) as token:
                 rows = [totals + (count * row + token) * self.size for row in range(self.lanes)]
                 sums = self.sum_of_each([k.load(address, F32, self.lanes) for address in rows])
@@ -187,13 +198,13 @@ class _AlongRows(_Product):
         span = self.weight.spans.columns
         return 1 if span is None else max(self.record.length // span, 1)
 
-    def row_factors(
-        self, guard: Callable[[Value], Value], group: Value, row: Value, position: Value
-    ) -> Value:
-        span, size = self.weight.spans.columns, width_of(self.scale_type) // 8
-        address = self.scale_row(group, row) + (0 if span is None else position // span * size)
+    def scale_offset(self, position: Value) -> Value | int:
+        span = self.weight.spans.columns
+        return 0 if span is None else position // span * self.scale_size
+
+    def row_factors(self, address: Value, group: Value) -> Value:
         order = [segment * self.scale_count // self.lanes for segment in self.record.segments]
-        return self.factors(self.k.load(guard(address), self.scale_type, self.scale_count), order, group)
+        return self.factors(self.k.load(address, self.scale_type, self.scale_count), order, group)
 
     def sum_of_each(self, vectors: list[Value]) -> Value:
         even, odd = (range(first, 2 * self.lanes, 2) for first in range(2))
