@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import few_methods, products
+from mxarray.primitives.backends.cpu import few_methods, few_tokens, products
 from tests.helpers import assert_product, decoded, varied
 from tests.transforms.helpers import grouped_product
 
@@ -23,11 +23,12 @@ def without_pairs(monkeypatch):
 @pytest.mark.parametrize("transposed", [False, True], ids=["stored KN", "stored NK"])
 def test_a_few_tokens_need_no_panel(monkeypatch, format, transposed):
     monkeypatch.delattr(products, "Panels")
+    monkeypatch.setattr(products.packed, "plan", lambda *_: None)
     k, n = (320, 75) if transposed else (75, 1088)
     x, w = varied(20, k), varied(6, k, n)
     x[-1] = torch.nan
     b = mx.quantize(w.mT, format).mT if transposed else mx.quantize(w, format, -2)
-    for a in (x, mx.quantize(x.T, mx.mxfp8, -2).mT):
+    for a in (x, mx.quantize(x.T, mx.mxfp8, -2).mT, mx.quantize(x, mx.mxfp8_e5m2)):
         left, right = decoded(a).nan_to_num(0), decoded(b)
         exact, size = grouped_product(left, right, COUNTS), grouped_product(left.abs(), right.abs(), COUNTS)
         assert_product(mx.grouped_matmul(a, b, GROUPS), exact, size, k)
@@ -52,3 +53,14 @@ def test_extreme_values_give_the_references_result(case, transposed):
         (q.data if case == "NaN code" else q.scales)[2, 3] = 255
     b = q.mT if transposed else q
     assert_product(mx.matmul(x, b), x.double() @ decoded(b), x.double().abs() @ decoded(b).abs(), 128)
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["stored KN", "stored NK"])
+def test_the_routing_decides_whether_the_tokens_are_few(transposed):
+    x, w, format = varied(24, 128), varied(6, 128, 128), mx.nvfp4.replace(outer="axis")
+    b = mx.quantize(w.mT, format).mT if transposed else mx.quantize(w, format, -2)
+    attempt, left, right = few_tokens.plan(x, b, torch.float32), x.double(), decoded(b)
+    exact, size = grouped_product(left, right, COUNTS), grouped_product(left.abs(), right.abs(), COUNTS)
+    assert_product(attempt(x, b, GROUPS), exact, size, 128)
+    assert attempt(x, b, mx.Groups.from_counts([0, 24, 0, 0, 0, 0])) is None
+    assert few_tokens.plan(x, b[0], torch.float32) is None

@@ -1,6 +1,7 @@
 """The integer kernels for a few tokens per expert."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,20 +65,40 @@ def test_uneven_groups_and_ragged_edges(formats, transposed):
     assert_grouped(product(a, b, GROUPS), a, b, COUNTS)
 
 
+@pytest.mark.parametrize(
+    "format", [mx.nvfp4_2d, mx.per_block(mx.int4, (32, 512)), mx.per_tensor(mx.e2m1)], ids=str
+)
+def test_rows_that_share_their_scales(format):
+    a, b = mx.quantize(varied(43, 1056), mx.mxfp4), weight(varied(6, 1056, 75), format, True)
+    assert_grouped(product(a, b, GROUPS), a, b, COUNTS)
+
+
+@pytest.mark.parametrize("formats", [PAIRS[0], PAIRS[3]], ids=str)
+@pytest.mark.parametrize("features", ["", "+avx512bw"], ids=["4 lanes", "16 lanes"])
+@storages
+def test_other_vector_widths_and_sums_in_32_bits(monkeypatch, formats, features, transposed):
+    """Code for such a target has the plain form of each instruction, which any CPU can run."""
+    target = compiler.Target("plain", "", features)
+    monkeypatch.setattr(few_methods, "compiler", SimpleNamespace(host=lambda: target, kernel=compiler.kernel))
+    depth, width = (608, 35) if transposed else (64, 256)
+    a, b = mx.quantize(varied(4, depth), formats[0]), weight(varied(2, depth, width), formats[1], transposed)
+    assert_grouped(product(a, b, mx.Groups.from_counts([3, 1])), a, b, [3, 1])
+
+
 @pytest.mark.parametrize("format", [mx.mxfp8, mx.mxint8], ids=str)
 @storages
 def test_every_pair_of_codes_gives_its_exact_sum(format, transposed):
     """A block that repeats one code also has the largest sum that 16-bit lanes must hold."""
     codes = torch.arange(256).to(torch.uint8)
     codes = codes[format.grid.decode(codes).isfinite()]
-    b = weight(torch.zeros(8, 32, 128), mx.mxfp4, transposed)
-    columns = (torch.arange(128) % 16).expand(8, 32, 128).to(torch.uint8)
+    b = weight(torch.zeros(32, 32, 128), mx.mxfp4, transposed)
+    columns = (torch.arange(128) % 16).expand(32, 32, 128).to(torch.uint8)
     columns = columns.mT if transposed else columns
     b.data.copy_(columns[..., ::2] + 16 * columns[..., 1::2])
     b.scales.fill_(127)
     scales = torch.full((len(codes), 1), 127, dtype=torch.uint8)
     a = mx.QuantizedTensor.from_parts(codes[:, None].repeat(1, 32), scales, format)
-    groups = mx.Groups.from_counts([32] * 7 + [len(codes) - 224])
+    groups = mx.Groups.from_counts([8] * 31 + [len(codes) - 248])
     assert torch.equal(product(a, b, groups).double(), decoded(a) @ decoded(b)[0])
 
 

@@ -77,7 +77,7 @@ def _integers(problem: Problem) -> Method | None:
             integer_dot.MOST_TOKENS,
         )
 
-    return Method(32, kernels)
+    return Method(16 if record.digits.length == 1 else 12, kernels)
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def _float32(problem: Problem) -> Method | None:
             few_rows.MOST_TOKENS,
         )
 
-    most = 6 if _has_fast_gemm(problem.dtype) else 12
+    most = 6 if _has_fast_gemm(problem.dtype) else 10
     return Method(most, kernels) if spans_fit and is_short and length % chunk == 0 else None
 
 

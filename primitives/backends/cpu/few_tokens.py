@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import torch
 
-from mxarray.core.geometry import WHOLE
 from mxarray.core.groups import Groups
 from mxarray.core.layouts import ND
 from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
@@ -18,10 +17,11 @@ from mxarray.core.torch_internals import materialized
 from mxarray.primitives import factors, layouts
 from mxarray.primitives.backends.cpu import few_methods, memory
 from mxarray.primitives.backends.cpu.decode import dequantize
-from mxarray.primitives.backends.cpu.few_methods import Method, Problem
+from mxarray.primitives.backends.cpu.few_methods import Kernels, Problem
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.program import Job, Program, later
 from mxarray.primitives.backends.cpu.kernels import codes, scales, shares, tokens
+from mxarray.primitives.backends.cpu.kernels.tiles import MATRIX
 from mxarray.primitives.backends.cpu.passes import spans_of
 
 Attempt = Callable[[Operand, QuantizedTensor, Groups | None], torch.Tensor | None]
@@ -31,7 +31,8 @@ _Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """The data, the scales and the global scale, each contiguous in the stored orientation."""
 
 _TASK_ELEMENTS = 1 << 20
-_MOST_TASKS_PER_THREAD = 7
+_MOST_TASKS_PER_THREAD = 7  # with more, a thread would claim several at a time
+_ARRANGING_COST = 8  # for each value of a token, in the elements that size a launch
 
 
 def _stored_parts(q: QuantizedTensor) -> _Parts:
@@ -75,60 +76,67 @@ def _coded(a: Operand, is_grouped: bool) -> tokens.Coded | None:
 
 
 def _weight(w: QuantizedTensor) -> shares.Weight | None:
-    is_per_channel = w.format.outer_extent == (1, None) and w.axis == -2
-    if not _is_plain(w) or w.groups is not None or not (w.format.outer_extent == WHOLE or is_per_channel):
+    if not _is_plain(w) or w.groups is not None:
         return None
-    has_outer, spans = w.global_scale is not None, spans_of(geometry(stored(w)))
-    return shares.Weight(
-        w.format, spans, w.transposed, has_outer and not is_per_channel, has_outer and is_per_channel
-    )
+    cover = geometry(stored(w))
+    outer = None if w.global_scale is None else spans_of(cover.outer)
+    is_whole, is_per_channel = outer == MATRIX, outer == ((1, None) if w.transposed else (None, 1))
+    fits = outer is None or is_whole or is_per_channel
+    return shares.Weight(w.format, spans_of(cover), w.transposed, is_whole, is_per_channel) if fits else None
 
 
-def _planned(a: Operand, w: QuantizedTensor, problem: Problem, method: Method) -> Attempt:
-    count, depth, width, dtype = a.shape[0], problem.depth, problem.width, problem.dtype
-    group_count, scale_shape = math.prod(w.shape[:-2]), geometry(stored(w)).scale_shape
+def _program(a: Operand, w: QuantizedTensor, problem: Problem, kernels: Kernels) -> tuple[Program, int]:
+    """Also gives the bytes of its workspace, which holds the arranged tokens and then the list of pieces."""
+    count, group_count, depth, width = a.shape[0], math.prod(w.shape[:-2]), problem.depth, problem.width
     if isinstance(problem.tokens, tokens.Coded):
         assert isinstance(a, QuantizedTensor)
-        token_parts, row_bytes, scale_columns = _parts_like(a), a.data.shape[-1], geometry(a).scale_shape[-1]
+        row_bytes, scale_count = a.data.shape[-1], geometry(a).scale_shape[-1]
     else:
-        token_parts = _decoded_parts if isinstance(a, QuantizedTensor) else _float_parts
-        row_bytes, scale_columns = depth * problem.tokens.itemsize, 0
-    kernels = method.kernels()
-    most_pieces = min(count, group_count + count // kernels.most_tokens)
-    arranged_bytes = -(-count * kernels.token_bytes // 8) * 8
-
+        row_bytes, scale_count = depth * problem.tokens.itemsize, 0
     x, x_scales, x_outer, data, w_scales, w_outer, ends, out, arranged, alarm, tasks = map(later, range(11))
-    pieces = arranged + arranged_bytes
-    cutting = shares.Cutting(ends, group_count, pieces, kernels.most_tokens, out, width * dtype.itemsize)
+    arranged_bytes = -(-count * kernels.token_bytes // 8) * 8
+    pieces, most_pieces = arranged + arranged_bytes, group_count + count // kernels.most_tokens
+    scale_rows, scale_columns = geometry(stored(w)).scale_shape[-2:]
+    cutting = shares.Cutting(
+        ends, group_count, pieces, kernels.most_tokens, out, width * problem.dtype.itemsize
+    )
     arranging = tokens.Arguments(
-        x, row_bytes, x_scales, scale_columns, x_outer, ends, group_count, depth, count, arranged, alarm
+        x, row_bytes, x_scales, scale_count, x_outer, ends, group_count, depth, count, arranged, alarm
     )
     multiplying = shares.Arguments(
-        arranged,
-        count,
-        out,
-        data,
-        w_scales,
-        w_outer,
-        pieces,
-        group_count,
-        depth,
-        width,
-        scale_shape[-2],
-        scale_shape[-1],
-        tasks,
-        alarm,
+        tokens=arranged,
+        token_count=count,
+        out=out,
+        data=data,
+        scales=w_scales,
+        global_scales=w_outer,
+        pieces=pieces,
+        group_count=group_count,
+        depth=depth,
+        width=width,
+        scale_rows=scale_rows,
+        scale_columns=scale_columns,
+        task_count=tasks,
+        alarm=alarm,
     )
-    first = [(compiler.kernel(shares.cutting_source), cutting), (kernels.arrange, arranging)]
-    work = count * depth * width
-    program = Program(
-        [Job(first, count, 4 * count * depth), Job([(kernels.multiply, multiplying)], tasks, work)]
-    )
+    first_steps = [(compiler.kernel(shares.cutting_source), cutting), (kernels.arrange, arranging)]
+    jobs = [
+        Job(first_steps, count, _ARRANGING_COST * count * depth),
+        Job([(kernels.multiply, multiplying)], tasks, count * depth * width),
+    ]
+    return Program(jobs), arranged_bytes + 8 + most_pieces * shares.PIECE_BYTES
 
+
+def _attempt(a: Operand, w: QuantizedTensor, problem: Problem, kernels: Kernels) -> Attempt:
+    count, (program, workspace_bytes) = a.shape[0], _program(a, w, problem, kernels)
+    token_parts: Callable[..., _Parts] = _float_parts
+    if isinstance(a, QuantizedTensor):
+        token_parts = _parts_like(a) if isinstance(problem.tokens, tokens.Coded) else _decoded_parts
     weight_parts, address, all_tokens = _parts_like(w), memory.address, array.array("q", [count])
-    allocate = memory.allocator((count, width), dtype)
-    workspace_bytes = arranged_bytes + 8 + most_pieces * shares.PIECE_BYTES
-    tasks_per_thread = min(work // _TASK_ELEMENTS + 1, _MOST_TASKS_PER_THREAD)
+    allocate = memory.allocator((count, problem.width), problem.dtype)
+    tasks_per_thread = min(
+        count * problem.depth * problem.width // _TASK_ELEMENTS + 1, _MOST_TASKS_PER_THREAD
+    )
 
     def attempt(a: Operand, w: QuantizedTensor, groups: Groups | None) -> torch.Tensor | None:
         x, x_scales, x_outer = token_parts(a)
@@ -157,11 +165,8 @@ def _planned(a: Operand, w: QuantizedTensor, problem: Problem, method: Method) -
 def plan(a: Operand, w: QuantizedTensor, dtype: torch.dtype) -> Attempt | None:
     """For `[T, K] x [G, K, N]` with groups, or `[T, K] x [K, N]`. See `products.plan`."""
     shape, count = w.shape, a.shape[0]
-    if (
-        not dtype.is_floating_point
-        or 0 in (count, *shape)
-        or count > few_methods.MOST_TOKENS * math.prod(shape[:-2])
-    ):
+    group_count = math.prod(shape[:-2])
+    if not dtype.is_floating_point or 0 in shape or not 0 < count <= few_methods.MOST_TOKENS * group_count:
         return None
     if (weight := _weight(w)) is None or factors.are_integers(a, w):
         return None
@@ -170,8 +175,8 @@ def plan(a: Operand, w: QuantizedTensor, dtype: torch.dtype) -> Attempt | None:
 
     choices: list[tuple[int, Attempt]] = []
     for method in few_methods.for_operands(a, w, problem):
-        if count <= method.most_tokens * math.prod(shape[:-2]):
-            choices.append((method.most_tokens, _planned(a, w, problem, method)))
+        if count <= method.most_tokens * group_count:
+            choices.append((method.most_tokens, _attempt(a, w, problem, method.kernels())))
         if count <= method.most_tokens:
             break
     if not choices:

@@ -21,10 +21,10 @@ _LARGEST_OF_TWO = 127 * 256 + 127
 
 
 class Digits(NamedTuple):
-    """An element's value is `(main * 2**rest_bits + rest) * step`, and `main` has `count` bytes."""
+    """An element's value is `(main * 2**rest_bits + rest) * step`, and `main` has `length` bytes."""
 
     step: float
-    count: int
+    length: int
     rest_bits: int
 
 
@@ -91,7 +91,7 @@ class Record(NamedTuple):
 
     @property
     def scales(self) -> int:
-        return self.place(self.digits.count + (self.digits.rest_bits > 0), 0)
+        return self.place(self.digits.length + (self.digits.rest_bits > 0), 0)
 
     @property
     def has_rest(self) -> int:
@@ -122,7 +122,7 @@ def _start(target: Target, plane: Value) -> Value:
 
 def _planes(numbers: Value, digits: Digits) -> list[Value]:
     main = numbers.shift_signed(digits.rest_bits).to(I16)
-    planes = [main, main + 128 >> 8][: digits.count]
+    planes = [main, main + 128 >> 8][: digits.length]
     planes += [numbers & (1 << digits.rest_bits) - 1] if digits.rest_bits else []
     return [plane.to(I8) for plane in planes]
 

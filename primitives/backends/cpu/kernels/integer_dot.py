@@ -104,7 +104,7 @@ class _Product(Share):
         end, address, slot = totals + count * self.size, k.variable(records), k.variable(totals)
         with k.until(lambda: slot.value.equals(end)):
             sums = self.dot(weights, address.value, 0)
-            if planes.count == 2:
+            if planes.length == 2:
                 sums += self.dot(weights, address.value, 1, 256)
             scale = self.read(address.value + record.scales, F32)
             total = k.variable(
@@ -112,7 +112,7 @@ class _Product(Share):
             )
             if planes.rest_bits:
                 with k.when(k.load(address.value + record.has_rest, I32).differs(0)):
-                    rest = self.dot(weights, address.value, planes.count).to(F32) * 2.0**-planes.rest_bits
+                    rest = self.dot(weights, address.value, planes.length).to(F32) * 2.0**-planes.rest_bits
                     total.value = total.value.plus_product(rest * scale, factors)
             k.store(slot.value, total.value)
             address.value += record.size
