@@ -19,6 +19,7 @@ from benchmarks import (
     overhead,
     project,
     quantize,
+    recipes,
     scaled,
     search,
 )
@@ -40,6 +41,7 @@ if __name__ == "__main__":
         search.measure,
         nvfp4.measure,
         project.measure,
+        recipes.measure,
         adaptive.measure,
         decoding.measure,
         ggml.measure,
