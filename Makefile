@@ -56,7 +56,9 @@ test-old-cann-%: .venv/.dev torch-npu
 
 # Not part of CI. The cpu kernels as aarch64 code under qemu, on a CPU with the dot-product extension and on
 # one without. `make test-arm ARM_TESTS=tests/cpu/test_search.py` runs every case of one file.
-ARM_TESTS ?= --quick tests/arm tests/cpu tests/primitives
+# The file that is left out imitates an AVX-512 kernel, which Arm never runs.
+ARM_TESTS ?= --quick tests/arm tests/cpu tests/primitives tests/attention/test_attention.py \
+	--ignore tests/cpu/test_bfloat16_dot.py
 
 test-arm:
 	$(MAKE) -j 2 --output-sync test-arm-neoverse-n1 test-arm-cortex-a72

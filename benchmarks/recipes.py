@@ -1,7 +1,5 @@
 """A training step of every built-in recipe, against the faster unquantized one."""
 
-
-
 import mxarray as mx
 from benchmarks import harness
 from mxarray.cli import measures, steps

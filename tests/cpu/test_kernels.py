@@ -231,6 +231,20 @@ def test_kernels_stay_inside_their_buffers(format, at_end, monkeypatch):
             assert all(map(torch.equal, found, expected))
 
 
+@pytest.mark.parametrize(("width", "is_shared"), [(64, False), (1024, True)])
+def test_one_token_uses_all_threads_unless_the_weight_is_small(width, is_shared, monkeypatch):
+    a, w, teams = *(mx.quantize(torch.randn(rows, width), mx.mxfp4) for rows in (1, width)), []
+
+    def parallel(work, address, threads, flags):
+        teams.append(threads)
+        work(address)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(launch, "_openmp", lambda: parallel)
+    mx.matmul(a, w.mT)
+    assert set(teams) == ({2} if is_shared else set())
+
+
 def test_a_block_that_fits_no_vector_falls_back_or_raises():
     x, format = torch.randn(4, 20), mx.Format(mx.e4m3, 5)
     with mx.backend("cpu"), pytest.raises(mx.CapabilityError, match="multiple of 8"):

@@ -17,7 +17,7 @@ Step = tuple[int, Sequence[int]]
 """A kernel's address and its arguments."""
 
 # Entering the pool takes a few microseconds, in which the fastest kernels get through this many elements.
-_SMALLEST_SHARED = 1 << 17
+_SMALLEST_SHARED = 1 << 16
 
 
 def worker_source() -> str:
