@@ -143,6 +143,11 @@ def test_one_plan_serves_any_routing_and_any_number_of_threads(transposed):
         assert_grouped(results[0], a, b, counts)
 
 
+def test_a_wide_weight_takes_several_strips():
+    a, b = mx.quantize(varied(11, 32), mx.mxfp8), weight(varied(1, 32, 8192), mx.mxfp4, False)
+    assert_grouped(product(a, b[0]), a, b, [11])
+
+
 @storages
 def test_strided_and_swizzled_operands(transposed):
     a, b = mx.quantize(varied(6, 128), mx.mxfp8), weight(varied(4, 128, 128), mx.mxfp4, transposed)

@@ -30,7 +30,7 @@ Attempt = Callable[[Operand, QuantizedTensor, Groups | None], torch.Tensor | Non
 _Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """The data, the scales and the global scale, each contiguous in the stored orientation."""
 
-_TASK_ELEMENTS = 1 << 20
+_TASK_ELEMENTS, _TASK_TOKENS = 1 << 21, 16
 _MOST_TASKS_PER_THREAD = 7  # with more, a thread would claim several at a time
 _ARRANGING_COST = 8  # for each value of a token, in the elements that size a launch
 
@@ -127,6 +127,13 @@ def _program(a: Operand, w: QuantizedTensor, problem: Problem, kernels: Kernels)
     return Program(jobs), arranged_bytes + 8 + most_pieces * shares.PIECE_BYTES
 
 
+def _tasks_per_thread(count: int, problem: Problem) -> int:
+    """More tasks even out the load, but each starts with a cold cache and cuts the rows of `[K, N]`."""
+    by_work = count * problem.depth * problem.width // _TASK_ELEMENTS
+    more = by_work if problem.weight.transposed else min(by_work, count // _TASK_TOKENS)
+    return min(1 + more, _MOST_TASKS_PER_THREAD)
+
+
 def _attempt(a: Operand, w: QuantizedTensor, problem: Problem, kernels: Kernels) -> Attempt:
     count, (program, workspace_bytes) = a.shape[0], _program(a, w, problem, kernels)
     token_parts: Callable[..., _Parts] = _float_parts
@@ -134,9 +141,7 @@ def _attempt(a: Operand, w: QuantizedTensor, problem: Problem, kernels: Kernels)
         token_parts = _parts_like(a) if isinstance(problem.tokens, tokens.Coded) else _decoded_parts
     weight_parts, address, all_tokens = _parts_like(w), memory.address, array.array("q", [count])
     allocate = memory.allocator((count, problem.width), problem.dtype)
-    tasks_per_thread = min(
-        count * problem.depth * problem.width // _TASK_ELEMENTS + 1, _MOST_TASKS_PER_THREAD
-    )
+    tasks_per_thread = _tasks_per_thread(count, problem)
 
     def attempt(a: Operand, w: QuantizedTensor, groups: Groups | None) -> torch.Tensor | None:
         x, x_scales, x_outer = token_parts(a)

@@ -69,7 +69,7 @@ class _Pairs(Share):
         widest = TILE if weight.transposed else _WIDEST_STRIP
         self.tile, self.factors = k.buffer(TILE * TILE * 2), k.buffer(self.blocks * TILE * 4)
         self.sums = k.buffer(MOST_TOKENS * widest * 4)
-        with self.strips(TILE, widest) as strip:
+        with self.strips(TILE, lambda _: widest) as strip:
             self.group, self.first, self.end, self.left, self.right = strip
             self.data = self.matrix(self.group)
             self.scales = a.scales + self.group * a.depth // format.run * a.width

@@ -56,7 +56,7 @@ class _FewRows(Share):
     def emit(self) -> str:
         k, transposed = self.k, self.weight.transposed
         body = self.dot if transposed else self.axpy
-        with self.strips(LANES if transposed else max(64, self.chunk), _WIDEST_STRIP) as strip:
+        with self.strips(LANES if transposed else max(64, self.chunk), lambda _: _WIDEST_STRIP) as strip:
             k.clear(self.totals, (strip.end - strip.first) * _WIDEST_STRIP * 4)
             k.batches(strip.first, strip.end, MOST_TOKENS, lambda tokens: body(strip, tokens))
             with k.loop(strip.first, strip.end) as token:

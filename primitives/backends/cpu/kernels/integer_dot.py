@@ -21,7 +21,8 @@ from mxarray.primitives.backends.cpu.kernels.shares import Share, Strip, Weight
 
 MOST_TOKENS = 16
 """Of one piece."""
-_WIDEST_STRIP = 1024
+_MOST_TOTALS = 1 << 14
+"""Of one strip of a weight that is stored `[K, N]`."""
 
 
 @functools.cache
@@ -220,18 +221,20 @@ class _AcrossRows(_Product):
 
     def emit(self) -> str:
         k, a, record = self.k, self.a, self.record
-        totals, tile = k.buffer(MOST_TOKENS * _WIDEST_STRIP * 4), k.buffer(record.segment * self.size)
+        totals, tile = k.buffer(_MOST_TOTALS * 4), k.buffer(record.segment * self.size)
         row_bytes, columns, scale_size = a.width // 2, 8 * self.lanes, width_of(self.scale_type) // 8
-        with self.strips(columns, _WIDEST_STRIP) as strip:
+        with self.strips(columns, lambda tokens: k.constant(I64, _MOST_TOTALS) // tokens) as strip:
             count = strip.end - strip.first
             self.clear(totals, count * (strip.right - strip.left) // self.lanes)
             with k.loop(0, a.depth, record.segment) as top:
                 records, scale_row = self.records(strip, top), self.scale_row(strip.group, top)
                 rows, slot = self.matrix(strip.group) + top * row_bytes, k.variable(totals)
+                prefetch = self.prefetcher(strip, rows + record.segment * row_bytes, row_bytes)
                 with k.loop(strip.left, strip.right, columns) as column:
                     self.interleave(tile, rows + column // 2, row_bytes)
                     k.prefetch(scale_row + (a.scale_columns + column) * scale_size)
                     with k.loop(0, 4) as quarter:
+                        prefetch(record.segment * self.size // 4)
                         stored = self.column_scales(scale_row + (column + quarter * 8) * scale_size)
                         for nibble in range(2):
                             source = tile + quarter * record.vectors * self.size
@@ -250,14 +253,26 @@ class _AcrossRows(_Product):
             self.write_strip(strip, totals)
         return k.finish()
 
+    def prefetcher(self, strip: Strip, rows: Value, row_bytes: Value) -> Callable[[int], None]:
+        """A function that fetches the next bytes of these rows of the strip, in their order in memory."""
+        k, length = self.k, (strip.right - strip.left) // 2
+        row, done = k.variable(rows + strip.left // 2), k.variable(k.constant(I64, 0))
+
+        def prefetch(size: int) -> None:
+            for _ in range(0, size, 64):
+                k.prefetch(row.value + done.value)
+                is_last = done.value + 64 >= length
+                row.value += is_last.where(row_bytes, 0)
+                done.value = is_last.where(0, done.value + 64)
+
+        return prefetch
+
     def interleave(self, tile: Value, source: Value, row_bytes: Value) -> None:
         """Give each lane the bytes of four rows. Each quarter of the tile has a quarter of each 16 bytes."""
         k, record = self.k, self.record
         for vector in range(record.vectors):
             addresses = [source + row * row_bytes for row in record.elements(vector)]
             first, second, third, fourth = (k.load(address, I8, self.size) for address in addresses)
-            for address in addresses:
-                k.prefetch(address + record.segment * row_bytes)
             halves = zip(_zipped(first, second, I8), _zipped(third, fourth, I8), strict=True)
             for quarter, codes in enumerate(part for a, b in halves for part in _zipped(a, b, I16)):
                 k.store(tile + (quarter * record.vectors + vector) * self.size, codes)

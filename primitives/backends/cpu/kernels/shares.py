@@ -4,7 +4,7 @@ One kernel cuts the groups into pieces of a few tokens. Each task of the product
 all the pieces' columns, so empty groups cost nothing. No sum is split, so threads do not change the result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 
 from mxarray.formats import Format
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
-from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I32, I64, Value
+from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I32, I64, Number, Value
 from mxarray.primitives.backends.cpu.kernels import floats
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 
@@ -104,8 +104,8 @@ class Share:
         self.a, self.weight, self.dtype = self.k.arguments(Arguments), weight, dtype
 
     @contextmanager
-    def strips(self, unit: int, widest: int | None = None) -> Iterator[Strip]:
-        """Loop over this task's strips. They start at multiples of `unit`, as `widest` must be."""
+    def strips(self, unit: int, widest: Callable[[Value], Number] | None = None) -> Iterator[Strip]:
+        """Loop over this task's strips, in whole units. `widest` limits them, given their tokens' count."""
         k, a = self.k, self.a
         across = (a.width + (unit - 1)) // unit
         total = k.load(a.pieces, I64) * across
@@ -113,8 +113,8 @@ class Share:
         with k.repeat(lambda: place.value < stop):
             piece, start = a.pieces + place.value // across * PIECE_BYTES, place.value % across
             count = (stop - place.value).min(across - start)
-            count = count if widest is None else count.min(widest // unit)
             group, first, end = (k.load(piece + offset, I64) for offset in (8, 16, 24))
+            count = count if widest is None else count.min(widest(end - first) // unit)
             yield Strip(group, first, end, start * unit, ((start + count) * unit).min(a.width))
             place.value += count
 
