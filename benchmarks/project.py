@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 import mxarray as mx
 from benchmarks import harness
 from mxarray.cli import measures, steps
@@ -21,6 +23,7 @@ class Case(NamedTuple):
 CASES = [
     Case("mxfp8", experts=8, tokens=4096, k=2048, n=1408, target=1.2),
     Case("w4a8", experts=8, tokens=4096, k=2048, n=1408, target=1.2),
+    Case("mxfp4", experts=8, tokens=4096, k=2048, n=1408, target=0.85),
     Case("nvfp4", experts=8, tokens=4096, k=2048, n=1408, target=1.5),
     Case("mxfp8", experts=32, tokens=3584, k=1024, n=1024, target=1.4),
     Case("w4a8", experts=32, tokens=3584, k=1024, n=1024, target=1.4),
@@ -29,35 +32,45 @@ CASES = [
 ]
 
 
-def _rows(case: Case, options: harness.Options) -> list[list[str]]:
-    tokens, k, n = map(options.size, (case.tokens, case.k, case.n))
-    w = synthetic_weights(case.experts, k, n)
-    rows = []
-    for stored, weights in (("[G,N,K]", w), ("[G,K,N]", w.contiguous())):
-        layer = layer_around(weights, tokens)
-        if not case.is_skewed:
-            layer = layer._replace(groups=harness.uniform_routing(case.experts, tokens))
-        quantized = steps.quantized(layer, getattr(mx.recipes, case.recipe))
-        seconds = options.time(mxarray=quantized, **measures.baselines(layer))
-        ours, faster = seconds.pop("mxarray"), min(seconds, key=seconds.__getitem__)
-        rows.append(
-            [
-                f"{case.recipe}, G={case.experts} T={tokens} K={k} N={n}",
-                stored,
-                str(layer.groups.counts.tolist().count(0)),
-                harness.milliseconds(ours),
-                f"{harness.milliseconds(seconds[faster])} in {faster}",
-                harness.at_most(ours / seconds[faster], case.target),
-            ]
-        )
-    return rows
+_HEADER = ["work", "stored", "empty", "mxarray", "unquantized", "mxarray / unquantized"]
+
+
+def _row(case: Case, w: torch.Tensor, options: harness.Options) -> list[str]:
+    tokens, (_, k, n) = options.size(case.tokens), w.shape
+    layer = layer_around(w, tokens)
+    if not case.is_skewed:
+        layer = layer._replace(groups=harness.uniform_routing(case.experts, tokens))
+    quantized = steps.quantized(layer, getattr(mx.recipes, case.recipe))
+    seconds = options.time(mxarray=quantized, **measures.baselines(layer))
+    ours, faster = seconds.pop("mxarray"), min(seconds, key=seconds.__getitem__)
+    return [
+        f"{case.recipe}, G={case.experts} T={tokens} K={k} N={n}",
+        "[G,K,N]" if w.is_contiguous() else "[G,N,K]",
+        str(layer.groups.counts.tolist().count(0)),
+        harness.milliseconds(ours),
+        f"{harness.milliseconds(seconds[faster])} in {faster}",
+        harness.at_most(ours / seconds[faster], case.target),
+    ]
+
+
+def _weights(case: Case, options: harness.Options) -> torch.Tensor:
+    return synthetic_weights(case.experts, options.size(case.k), options.size(case.n))
 
 
 def measure(options: harness.Options) -> harness.Report:
-    header = ["work", "stored", "empty", "mxarray", "unquantized", "mxarray / unquantized"]
-    rows = [row for case in CASES for row in _rows(case, options)]
-    return harness.Report("Forward and backward, against torch._grouped_mm", header, rows)
+    rows = []
+    for case in CASES:
+        w = _weights(case, options)
+        rows += [_row(case, w, options), _row(case, w.contiguous(), options)]
+    return harness.Report("Forward and backward, against torch._grouped_mm", _HEADER, rows)
+
+
+def every_recipe(options: harness.Options) -> harness.Report:
+    case = CASES[0]._replace(target=1.6)
+    w = _weights(case, options)
+    rows = [_row(case._replace(recipe=name), w, options) for name in mx.recipes.__all__]
+    return harness.Report("Every built-in recipe, forward and backward", _HEADER, rows)
 
 
 if __name__ == "__main__":
-    harness.main(measure)
+    harness.main(measure, every_recipe)

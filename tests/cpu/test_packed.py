@@ -8,7 +8,7 @@ import torch
 import mxarray as mx
 from mxarray.core.groups import count_of
 from mxarray.core.tensor import evolve
-from mxarray.primitives.backends.cpu import packed
+from mxarray.primitives.backends.cpu import packed, packed_operands
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.kernels import multiply, pack
 from mxarray.primitives.backends.cpu.kernels.strips import BYTES, FLOATS, WORDS
@@ -24,12 +24,12 @@ PAIRS = [
     (mx.mxint8, mx.mxfp4),
     (mx.per_tensor(mx.e5m2), mx.per_block(mx.e4m3, (128, 128))),
     (mx.Quantizer(mx.per_block(mx.int4, 48), symmetric=False), mx.mxfp6_e3m2),
-    (torch.bfloat16, mx.per_block(mx.nf4, 64)),
+    (torch.bfloat16, mx.per_block(mx.nf4, 24)),
 ]
 
 
 def product(a, b, groups=None, dtype=torch.float32):
-    dirty_allocator(4 * a.shape[0] * b.shape[-1])
+    dirty_allocator(4 * a.shape[-2] * b.shape[-1])
     return packed.plan(a, b, count_of(groups), dtype)(a, b, groups)
 
 
@@ -82,6 +82,16 @@ def test_plain_views_and_narrow_results(dtype):
     assert_right(x, w.expand(4, -1, -1), GROUPS, dtype)
 
 
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.nvfp4], ids=str)
+def test_broadcast_stacks_and_scattered_parts(format):
+    x, w = varied(2, 6, 37, 96), varied(3, 20, 96)
+    a, b = mx.quantize(x, format), mx.quantize(w, format).mT
+    assert_right(a[:, :3], b)
+    assert_right(a[:, ::2], b)
+    assert_right(a[:, :1], b)
+    assert_right(x[:, :3, :, :, None].expand(-1, -1, -1, -1, 2)[..., 0], b[0])
+
+
 @pytest.mark.parametrize("swap", [False, True])
 def test_no_value_is_rounded_to_fit_16_bits(swap):
     values = mx.quantize(varied(40, 300, binades=12), mx.mxfp8)
@@ -132,14 +142,16 @@ def test_operands_that_need_the_general_product_are_declined():
     other = mx.Groups.from_counts([1, 2, 3, 4])
     assert product(mx.quantize(x, mx.per_tensor(mx.e4m3), groups=other), w, GROUPS) is None
     assert product(torch._neg_view(x), w, GROUPS) is None
-    assert packed.plan(mx.quantize(x, mx.per_block(mx.e4m3, 8)), w, 4, torch.float32) is None
+    assert (
+        packed.plan(x, mx.quantize(varied(4, 64, 20), mx.per_block(mx.e4m3, 6), -2), 4, torch.float32) is None
+    )
     q = mx.quantize(x, mx.mxfp8, groups=GROUPS)
     assert_right(evolve(q, groups=mx.Groups.from_counts(COUNTS)), w, GROUPS)
 
 
 def _packing(left, right, target):
     a, b = operand(varied(16, 128), left, -1), operand(varied(128, 16), right, -2)
-    storages = packed._side(a, -1, None).storage, packed._side(b, -2, None).storage
+    storages = packed_operands.source(a, -1, None).storage, packed_operands.source(b, -2, None).storage
     return storages, packed.choose_packing(*storages, False, target)
 
 

@@ -6,13 +6,11 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.primitives.backends.cpu import stacks
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_shape_stride_and_broadcast(seed, monkeypatch):
+def test_any_shape_stride_and_broadcast(seed):
     choose = random.Random(seed).choice
-    monkeypatch.setattr(stacks, "_ELEMENTS_AT_ONCE", choose([1 << 16, 1 << 22]))
     height, depth, width = choose([1, 5, 97, 200]), choose([1, 40, 129, 300]), choose([7, 16, 48, 96, 128])
     left, right = choose([((2, 3), (2, 3)), ((2, 1), (3,)), ((), (4,)), ((2, 3), (2, 1))])
     a, b = torch.randn(*left, depth, height), torch.randn(*right, width, depth)

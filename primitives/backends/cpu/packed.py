@@ -1,68 +1,32 @@
 """A GEMM that decodes operands straight into the order of its micro-kernels, as integers if it can."""
 
+import array
 import functools
+import itertools
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mxarray.core.groups import Groups
-from mxarray.core.layouts import ND
-from mxarray.core.tensor import Operand, QuantizedTensor, geometry, stored
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import materialized
 from mxarray.formats import Element
 from mxarray.primitives import factors
-from mxarray.primitives.backends.cpu import memory
+from mxarray.primitives.backends.cpu import memory, packed_operands
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.program import Job, Program, later
 from mxarray.primitives.backends.cpu.kernels import fixed_point, multiply, pack, strips
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, RUN, Packing, Storage
-from mxarray.primitives.backends.cpu.passes import spans_of
+from mxarray.primitives.backends.cpu.packed_operands import Source
 
-_PARTS = ("data", "scales", "global_scale", "zero_point")
-# The right operand's strips of the widest tile stay in a second-level cache of 512 KB.
+# The integer strips of the widest tile take half of a second-level cache of 512 KB.
 _TALLEST, _WIDEST = 1024, 512
 _PRODUCTS_PER_THREAD = 1 << 19
 _target = compiler.host
-
-
-class _Side(NamedTuple):
-    storage: Storage
-    parts: list[torch.Tensor | None]
-    """In the order of `_PARTS`, as stored matrices or one stack of them."""
-
-
-def _has_dense_rows(part: torch.Tensor) -> bool:
-    return part.stride(-1) == 1 or part.shape[-1] == 1
-
-
-def _side(x: Operand, summed: int, grouped: int | None) -> _Side | None:
-    """`grouped` is the axis that the product's groups split."""
-    if isinstance(x, torch.Tensor):
-        is_turned = not _has_dense_rows(x)
-        x = x.mT if is_turned else x
-        storage = Storage(x.dtype, (summed == -2) != is_turned)
-        return _Side(storage, [x, None, None, None]) if _has_dense_rows(x) else None
-    q = stored(x)
-    cover, outer, rows = geometry(q), q.global_scale, -1 if x.transposed else -2
-    if q.layout != ND or q.scale_layout != "plain" or not (outer is None or outer.is_contiguous()):
-        return None
-    spans, outer_spans = spans_of(cover), None if outer is None else spans_of(cover.outer)
-    storage = Storage(
-        q.format, summed == rows, spans, outer_spans, q.zero_point is not None, q.groups is not None
-    )
-    covers = [spans] if outer_spans is None else [spans, outer_spans]
-    if any((storage.along(each) or 0) % LANES for each in covers):
-        return None
-    if q.groups is not None:
-        fits = grouped == rows
-    else:  # strips and blocks start where a group does
-        fits = grouped is None or (grouped == rows and all(each.rows in (1, None) for each in covers))
-    parts = [q.data, q.scales, None if outer is None else outer.view(cover.outer.scale_shape), q.zero_point]
-    return _Side(storage, parts) if fits and all(_has_dense_rows(p) for p in parts if p is not None) else None
 
 
 def _suits_integers(element: Element) -> bool:
@@ -76,7 +40,7 @@ def choose_packing(a: Storage, b: Storage, is_exact: bool, target: Target) -> Pa
     along = [x.along(spans) or 0 for x in (a, b) for spans in (x.spans, x.outer_spans) if spans]
     block = math.gcd(RUN, *along)
     in_floats = None if is_exact else Packing(strips.FLOATS, block)
-    if isinstance(a.format, torch.dtype) or isinstance(b.format, torch.dtype):
+    if block < RUN // 2 or isinstance(a.format, torch.dtype) or isinstance(b.format, torch.dtype):
         return in_floats
     if not (_suits_integers(a.format.grid) and _suits_integers(b.format.grid)):
         return in_floats
@@ -103,70 +67,85 @@ def _tile(height: int, width: int, count: int, threads: int, are_even: bool) -> 
     return tile_height, -(-width // (across * LANES)) * LANES
 
 
+class _Layout(NamedTuple):
+    """A product as a sequence of groups, each of which multiplies one matrix of each operand."""
+
+    shape: tuple[int, ...]
+    left_matrices: "array.array[int]"
+    right_matrices: "array.array[int]"
+    splits_rows: bool = False
+    splits_sums: bool = False
+
+
+def _layout(left: torch.Size, right: torch.Size, count: int | None) -> _Layout:
+    shape, zeros = (left[-2], right[-1]), array.array("q", [0]) * (count or 1)
+    if len(left) == len(right) == 2:
+        return _Layout(
+            shape if count is None else (count, *shape), zeros, zeros, splits_sums=count is not None
+        )
+    if count is not None:
+        return _Layout(shape, zeros, array.array("q", range(count)), splits_rows=True)
+    numbers = (np.arange(math.prod(x[:-2]), dtype=np.int64).reshape(x[:-2]) for x in (left, right))
+    of_a, of_b = np.broadcast_arrays(*numbers)
+    return _Layout((*of_a.shape, *shape), array.array("q", of_a.tobytes()), array.array("q", of_b.tobytes()))
+
+
 class Product:
-    """A planned `a @ b` of two matrices, or a grouped product of `count` groups."""
+    """A planned `matmul` without bias, or a planned grouped product."""
 
     def __init__(
-        self,
-        a: Operand,
-        b: Operand,
-        count: int | None,
-        dtype: torch.dtype,
-        sides: list[_Side],
-        packing: Packing,
+        self, layout: _Layout, depth: int, dtype: torch.dtype, sources: list[Source], packing: Packing
     ) -> None:
-        self.packing, self._dtype, self._count = packing, dtype, count or 1
-        (height, depth), width = a.shape, b.shape[-1]
-        self._sizes, self._splits_sums = (height, depth, width), count is not None and b.ndim == 2
-        shape = (self._count, height, width) if self._splits_sums else (height, width)
-        self._most_threads = height * depth * width // _PRODUCTS_PER_THREAD + 1
-        self._storages, self._allocate = [side.storage for side in sides], memory.allocator(shape, dtype)
-        self._parts: list[int] = []
-        self._readers: list[Callable[[Operand], tuple[torch.Tensor, ...]]] = []
-        number = 3
-        for x, side in zip((a, b), sides, strict=True):
-            for part in side.parts:
-                if part is None:
-                    self._parts += pack.Part(0, 0, 0)
-                    continue
-                strides = (0, *part.stride())[-3:-1]
-                self._parts += pack.Part(later(number), *(stride * part.itemsize for stride in strides))
-                number += 1
-            names = [name for name, part in zip(_PARTS, side.parts, strict=True) if part is not None]
-            self._readers.append(_alone if isinstance(x, torch.Tensor) else operator.attrgetter(*names))
-        self._grouped = [number for number, side in enumerate(sides) if side.storage.has_groups]
+        self.packing, self._dtype, self._depth, self._sources = packing, dtype, depth, sources
+        self._layout = layout
+        self._products = math.prod(layout.shape[-2:] if layout.splits_sums else layout.shape) * depth
+        self._most_threads = self._products // _PRODUCTS_PER_THREAD + 1
+        self._allocate = memory.allocator(layout.shape, dtype)
+        self._left_parts, self._right_parts = (source.parts for source in sources)
+        self._grouped = [side for side, source in enumerate(sources) if source.storage.has_groups]
         self._programs: dict[int, tuple[Program, int]] = {}
+
+    def _operand_words(self) -> Iterator[int]:
+        addresses = map(later, itertools.count(3))
+        for source in self._sources:
+            for strides in source.strides:
+                yield from pack.Part(0, 0, 0) if strides is None else pack.Part(next(addresses), *strides)
+            yield source.tile_stride
 
     def _program(self, threads: int) -> tuple[Program, int]:
         """With the bytes of scratch space that it needs. Kernels are only compiled once they are wanted."""
-        packing, target = self.packing, _target()
-        code = compiler.kernel(multiply.source, packing, self._dtype, target)
-        packers = [
-            compiler.kernel(pack.source, storage, packing, number == 0 and packing.offset > 0, target)
-            for number, storage in enumerate(self._storages)
-        ]
-        (height, depth, width), count = self._sizes, self._count
-        mean_height = height if self._splits_sums else -(-height // count)
-        tile_height, tile_width = _tile(mean_height, width, count, threads, count == 1)
+        packing, layout, target = self.packing, self._layout, _target()
+        pack_left, pack_right = (
+            compiler.kernel(pack.source, source.storage, packing, side == 0 and packing.offset > 0, target)
+            for side, source in enumerate(self._sources)
+        )
+        (height, width), count = layout.shape[-2:], len(layout.left_matrices)
+        mean_height = -(-height // count) if layout.splits_rows else height
+        are_even = count == 1 or not (layout.splits_rows or layout.splits_sums)
+        tile_height, tile_width = _tile(mean_height, width, count, threads, are_even)
         tile_height = min(tile_height, -(-height // LANES) * LANES)
-        size = multiply.scratch_bytes(self.packing, tile_height, tile_width, depth)
+        size = multiply.scratch_bytes(packing, tile_height, tile_width, self._depth)
         arguments = multiply.Arguments(
             claimed=0,
-            pack_left=packers[0],
-            pack_right=packers[1],
+            pack_left=pack_left,
+            pack_right=pack_right,
             out=later(0),
             ends=later(1),
+            left_matrices=layout.left_matrices.buffer_info()[0],
+            right_matrices=layout.right_matrices.buffer_info()[0],
             group_count=count,
-            splits_sums=self._splits_sums,
+            splits_rows=layout.splits_rows,
+            splits_sums=layout.splits_sums,
             height=height,
-            depth=depth,
+            depth=self._depth,
             width=width,
             tile_height=tile_height,
             tile_width=tile_width,
             scratch=later(2),
             scratch_bytes=size,
         )
-        job = Job([(code, (*arguments, *self._parts))], threads, height * depth * width)
+        code = compiler.kernel(multiply.source, packing, self._dtype, target)
+        job = Job([(code, (*arguments, *self._operand_words()))], threads, self._products)
         self._programs[threads] = result = Program([job]), size * threads
         return result
 
@@ -177,7 +156,7 @@ class Product:
             own = (a, b)[number].groups.ends  # type: ignore[union-attr]
             if own is not ends and not own.equal(ends):  # type: ignore[arg-type]
                 return None
-        parts = self._readers[0](a) + self._readers[1](b)
+        parts = self._left_parts(a) + self._right_parts(b)
         addresses = [part.data_ptr() for part in parts if not part.is_neg()]
         if len(addresses) < len(parts) or 0 in addresses:
             return None
@@ -188,21 +167,19 @@ class Product:
         return out
 
 
-def _alone(x: Operand) -> tuple[torch.Tensor, ...]:
-    assert isinstance(x, torch.Tensor)
-    return (x,)
-
-
 def plan(a: Operand, b: Operand, count: int | None, dtype: torch.dtype) -> Product | None:
-    """None for an empty product, and for layouts and blocks that the packing kernels do not read."""
-    by_group = count is not None and b.ndim == 2
-    left = _side(a, -1, None if count is None else -1 if by_group else -2)
-    right = _side(b, -2, -2 if by_group else None)
-    if left is None or right is None or 0 in (*a.shape, *b.shape):
+    """`count` is that of the groups. None for an empty product, and for blocks that do not suit strips."""
+    shapes, by_group = (a.shape, b.shape), count is not None and b.ndim == 2
+    if any(0 in shape for shape in shapes):
         return None
+    left = packed_operands.source(a, -1, None if count is None else -1 if by_group else -2)
+    right = packed_operands.source(b, -2, -2 if by_group else None)
+    if left is None or right is None:
+        return None
+    depth = shapes[0][-1]
     if is_exact := factors.are_integers(a, b, by_group):
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
-        if a.shape[-1] * factors.largest_term(a, b) >= 2**31:
+        if depth * factors.largest_term(a, b) >= 2**31:
             return None
     packing = choose_packing(left.storage, right.storage, is_exact, _target())
-    return None if packing is None else Product(a, b, count, dtype, [left, right], packing)
+    return None if packing is None else Product(_layout(*shapes, count), depth, dtype, [left, right], packing)

@@ -13,8 +13,8 @@ from mxarray.primitives import factors, plans
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
 from mxarray.primitives.backends.base import Multiply
-from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed, stacks
-from mxarray.primitives.backends.cpu.jit import compiler
+from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed
+from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.kernels import strips
 from mxarray.primitives.backends.cpu.kernels.strips import Packing
 from mxarray.primitives.backends.cpu.panels import Panels
@@ -22,7 +22,7 @@ from mxarray.primitives.backends.cpu.panels import Panels
 _PANEL_ELEMENTS = 1 << 21
 _NARROWEST_PANEL = 256
 _SMALL_MATRIX = 1 << 15
-# Below this many multiplications, a panel's Python costs more than a narrow GEMM saves.
+# Below this many multiplications, a panel's Python costs more than torch's GEMM can save.
 _SMALL_PRODUCT = 1 << 25
 
 
@@ -110,14 +110,14 @@ class _Product:
 
 
 def _torch_is_faster(a: Operand, b: Operand, count: int | None, dtype: torch.dtype, packing: Packing) -> bool:
-    """Whether torch has a narrow GEMM for this product that makes up for decoding panels from Python."""
-    by_group = count is not None and b.ndim == 2
-    if math.prod(a.shape) * b.shape[-1] < _SMALL_PRODUCT * (count or 1):
+    """Whether torch has a GEMM for this product that makes up for decoding panels from Python."""
+    if math.prod(a.shape[-2:]) * b.shape[-1] < _SMALL_PRODUCT * (count or 1):
         return False
-    if packing.is_exact:
-        return _gemm_dtype(a, b, dtype, by_group) == torch.int8
-    is_narrower = packing.size == strips.BYTES and not compiler.host().has("amx-bf16")
-    return not is_narrower and _gemm_dtype(a, b, dtype, by_group) == torch.bfloat16
+    host, theirs = compiler.host(), _gemm_dtype(a, b, dtype, count is not None and b.ndim == 2)
+    if theirs == torch.bfloat16:
+        return packing.size != strips.BYTES or host.has("amx-bf16")
+    # Our float32 kernel matches a BLAS with AVX2. Elsewhere a BLAS may have wider tiles, or a matrix unit.
+    return theirs == torch.int8 or (packing.size == strips.FLOATS and integers.vector_bytes(host) != 32)
 
 
 def _is_for_torch(a: Operand, b: Operand, dtype: torch.dtype) -> bool:
@@ -130,7 +130,7 @@ def _by_torch(a: Any, b: Any, _: Groups | None) -> torch.Tensor:
 
 
 def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> Multiply:
-    """The product of two matrices, or either form of a grouped product, with its kernels chosen.
+    """A product of matrices or of stacks, or either form of a grouped product, with its kernels chosen.
 
     It serves all operands of the same `signature`, whatever their values, routing and number of threads.
     It holds none of these operands' memory.
@@ -138,7 +138,7 @@ def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> M
     count = count_of(groups)
     if count is None and _is_for_torch(a, b, dtype):
         return _by_torch
-    has_weight = isinstance(b, QuantizedTensor) and (count is None or b.ndim == 3)
+    has_weight = isinstance(b, QuantizedTensor) and (a.ndim, b.ndim) == (2, 2 if count is None else 3)
     few: Any = few_tokens.plan(a, b, dtype) if has_weight else None  # type: ignore[arg-type]
     own = packed.plan(a, b, count, dtype)
     if own is not None and _torch_is_faster(a, b, count, dtype, own.packing):
@@ -166,10 +166,11 @@ def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     if bias is None and _is_for_torch(a, b, dtype):
         return _by_torch(a, b, None)
-    if b.ndim > 2 or not (bias is None or bias.is_floating_point()) or (rows := as_one_matrix(a)) is None:
+    if not (bias is None or bias.is_floating_point()):
         return _in_panels(a, b, bias, dtype)
-    sums = _planned(rows, b, None, dtype if bias is None else torch.float32)
-    sums = sums if a.ndim == 2 else sums.view(*a.shape[:-1], b.shape[-1])
+    rows = as_one_matrix(a) if a.ndim > 2 == b.ndim else None
+    sums = _planned(a if rows is None else rows, b, None, dtype if bias is None else torch.float32)
+    sums = sums if rows is None else sums.view(*a.shape[:-1], b.shape[-1])
     return sums if bias is None else sums.add_(bias).to(dtype)
 
 
@@ -206,11 +207,6 @@ def _in_panels(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.d
         return result
     out, of_a, of_b = result.view(-1, height, width), of_a.flatten(), of_b.flatten()
     bias = None if bias is None else bias.expand(result.shape).reshape(out.shape)
-    # Panels pay off sooner if they can use a bfloat16 or an integer GEMM.
-    is_float32 = dtype == torch.float32 and not factors.are_integers(a, b)
-    if size <= (_PANEL_ELEMENTS // 2 if is_float32 else _SMALL_MATRIX):
-        stacks.fill(out, a, b, of_a, of_b, bias)
-        return result
     product = _Product(a, b, dtype, bias is not None)
     for n, (i, j) in enumerate(zip(of_a.tolist(), of_b.tolist(), strict=True)):
         product.fill(out[n], i, j, range(height), range(depth), None if bias is None else bias[n])

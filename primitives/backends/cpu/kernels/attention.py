@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mxarray.primitives.backends.cpu.jit.kernel import Kernel
+from mxarray.primitives.backends.cpu.jit.kernel import Kernel, Variable
 from mxarray.primitives.backends.cpu.jit.vector import F32, I32, Number, Value
-from mxarray.primitives.backends.cpu.kernels.stacks import LANES, sums_of_products
 
+LANES = 16
 TILE, QUERIES = 128, 64
 """Keys and queries at a time. Widths are padded to a multiple of `QUERIES` too."""
 _VECTORS, _ROWS_AT_ONCE, _ROW, _BLOCK = QUERIES // LANES, 4, QUERIES * 4, 32
@@ -83,6 +83,28 @@ def _scale_field(amax_bits: Value) -> Value:
     return ((amax_bits + (_BINADE // 4 - 1) >> 23) - 8).max(0)
 
 
+def _sums_of_products(
+    k: Kernel,
+    lefts: list[Value],
+    left_stride: Number,
+    right: Value,
+    right_stride: Number,
+    depth: Number,
+    vectors: int,
+) -> list[list[Variable]]:
+    """Some rows of a product, in registers. `lefts` and `right` are the addresses of rows."""
+    sums = [[k.variable(k.constant(F32, 0, LANES)) for _ in range(vectors)] for _ in lefts]
+    with k.loop(0, depth) as inner:
+        parts = [
+            k.load(right + inner * right_stride + vector * LANES * 4, F32, LANES) for vector in range(vectors)
+        ]
+        for left, of_row in zip(lefts, sums, strict=True):
+            factor = k.load(left + inner * left_stride, F32).splat(LANES)
+            for total, part in zip(of_row, parts, strict=True):
+                total.value = total.value.plus_product(factor, part)
+    return sums
+
+
 class _Builder:
     def __init__(self, at_once: int) -> None:
         """The registers hold the sums of `at_once` vectors for each row of a product."""
@@ -104,7 +126,7 @@ class _Builder:
         with k.loop(0, _ROW, self.at_once * 64) as left, k.loop(0, rows, _ROWS_AT_ONCE) as top:
             lefts = [a[0] + (top + row) * a[1] for row in range(_ROWS_AT_ONCE)]
             for row, sums in enumerate(
-                sums_of_products(k, lefts, a[2], b[0] + left, b[1], depth, self.at_once)
+                _sums_of_products(k, lefts, a[2], b[0] + left, b[1], depth, self.at_once)
             ):
                 for vector, total in enumerate(sums):
                     place = out[0] + (top + row) * out[1] + left + vector * 64

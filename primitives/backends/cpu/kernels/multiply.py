@@ -28,10 +28,14 @@ class Arguments(NamedTuple):
     pack_right: Any
     out: Any
     ends: Any
-    """The int64 ends of the groups, or 0."""
+    """int64, if the groups split an axis."""
+    left_matrices: Any
+    """int64: for each group, the number of the matrix that it multiplies."""
+    right_matrices: Any
     group_count: Any
+    splits_rows: Any
+    """If not, each group has a result of its own."""
     splits_sums: Any
-    """Whether the groups split the summed axis, and not the rows."""
     height: Any
     depth: Any
     width: Any
@@ -199,26 +203,30 @@ class _Product:
         self.k = k = Kernel()
         self.packing, self.dtype, self.squares = packing, dtype, _Squares(k, packing, target)
         self.g = g = k.arguments(Arguments)
-        self.by_group, self.stride = g.splits_sums.differs(0), g.width * dtype.itemsize
+        self.stride = g.width * dtype.itemsize
         count = (BAND + g.tile_width) // LANES
         self.strips = g.scratch + k.task * g.scratch_bytes
         self.aside = self.strips + count * packing.strip_bytes
         self.sums = self.aside + count * packing.aside_bytes
 
     def source(self) -> str:
-        k, g, by_group = self.k, self.g, self.by_group
+        k, g = self.k, self.g
+        splits_rows, splits_sums = g.splits_rows.differs(0), g.splits_sums.differs(0)
         one, across = k.constant(I64, 1), (g.width + g.tile_width - 1) // g.tile_width
         mine, passed = k.variable(k.fetch_add(k.address, one)), k.variable(one * 0)
         first = k.variable(one * 0)
         # The rows past the last group are one more group, with nothing to sum.
-        with k.loop(0, g.group_count + (~by_group).to(I64)) as group:
+        with k.loop(0, g.group_count + g.splits_rows) as group:
             end, is_live = k.variable(g.height), group < g.group_count
-            with k.when(is_live & g.ends.differs(0)):
+            with k.when(is_live & (splits_rows | splits_sums)):
                 end.value = k.load(g.ends + group * 8, I64)
             count = end.value - first.value
-            top, height = by_group.where(0, first.value), by_group.where(g.height, count)
-            start, depth = by_group.where(first.value, 0), by_group.where(count, is_live.where(g.depth, 0))
-            out = g.out + by_group.where(group * g.height, top) * self.stride
+            top, height = splits_rows.where(first.value, 0), splits_rows.where(count, g.height)
+            start, depth = (
+                splits_sums.where(first.value, 0),
+                splits_sums.where(count, is_live.where(g.depth, 0)),
+            )
+            out = g.out + splits_rows.where(top, group * g.height) * self.stride
             down = (height + g.tile_height - 1) // g.tile_height
             with k.repeat(lambda: mine.value < passed.value + down * across):
                 number, units = mine.value - passed.value, (height + LANES - 1) // LANES
@@ -234,13 +242,13 @@ class _Product:
 
     def _pack(self, side: int, tile: _Tile, first: Value, lanes: Value, start: Value, depth: Value) -> None:
         k, strip = self.k, side * BAND // LANES
-        matrix = self.by_group.where(0, tile.group) if side else tile.group * 0
+        matrix = k.load((self.g.right_matrices if side else self.g.left_matrices) + tile.group * 8, I64)
         places = self.strips + strip * self.packing.strip_bytes, self.aside + strip * self.packing.aside_bytes
         window = Window(*places, matrix, tile.group, tile.group_start, first, lanes, start, depth)
         address = k.buffer(8 * len(window))
         for word, value in enumerate(window):
             k.store(address + 8 * word, value)
-        arguments = k.address + 8 * (len(Arguments._fields) + side * 4 * len(pack.Part._fields))
+        arguments = k.address + 8 * (len(Arguments._fields) + side * pack.ARGUMENT_COUNT)
         k.call_kernel(self.g.pack_right if side else self.g.pack_left, arguments, address)
 
     def _fill(self, tile: _Tile) -> None:

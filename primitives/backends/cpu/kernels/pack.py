@@ -22,11 +22,15 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**90
 
 
 class Part(NamedTuple):
-    """The arguments are four of these: the data, scales, global scales and zero points. Strides are bytes."""
+    """The data, scales, global scales or zero points. Strides are in bytes."""
 
     address: Any
     matrix_stride: Any
     row_stride: Any
+
+
+ARGUMENT_COUNT = 4 * len(Part._fields) + 1
+"""The four parts, and the bytes from one tile of a row to the next."""
 
 
 class _Run(NamedTuple):
@@ -49,6 +53,7 @@ class _Packer:
         self.k = k = Kernel()
         self.storage, self.packing, self.bits = storage, packing, bits
         self.data, self.scales, self.global_scales, self.zero_points = (k.arguments(Part) for _ in range(4))
+        self.tile_stride = k.argument()
         self.window = Window(*(k.load(k.task + 8 * word, I64) for word in range(len(Window._fields))))
 
     @contextmanager
@@ -59,7 +64,10 @@ class _Packer:
         top, left = (w.start, w.first_lane) if sums_rows else (w.first_lane, w.start)
         stride, matrix = self.data.row_stride, self.data.address + w.matrix * self.data.matrix_stride
         with k.loop(0, rows, height) as row, k.loop(0, columns, width) as column:
-            data = matrix + (top + row) * stride + (left + column) * self.bits // 8
+            data, offset = matrix + (top + row) * stride, left + column
+            if c0 := self.storage.c0:
+                data, offset = data + offset // c0 * self.tile_stride, offset % c0
+            data += offset * self.bits // 8
             # Each step takes its share of the rows, over the bytes that a line's worth of steps will read.
             steps = max(LINE * 8 // (width * self.bits), 1) if self.bits & self.bits - 1 == 0 else 1
             step = column // width % steps

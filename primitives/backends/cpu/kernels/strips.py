@@ -37,6 +37,8 @@ class Storage(NamedTuple):
     """Those of a global scale."""
     has_zero_point: bool = False
     has_groups: bool = False
+    c0: int | None = None
+    """The width of a tile, in the NZ layout."""
 
     def along(self, spans: Spans) -> int | None:
         return spans.rows if self.sums_rows else spans.columns
