@@ -128,6 +128,7 @@ def _section(prefix: str, module: ModuleType) -> Iterator[str]:
     yield f"## {prefix}"
     yield inspect.cleandoc(module.__doc__ or "")
     docs = _attribute_docs(module)
+    values |= {name: getattr(module, name) for name in docs if name[0] != "_"}  # also those outside `__all__`
     constants = [name for name, value in values.items() if isinstance(value, Record)]
     if constants and docs:
         yield "\n".join(_item(f"{prefix}.{name}", docs[name]) for name in constants)

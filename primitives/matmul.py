@@ -86,12 +86,14 @@ def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype
 def is_for_kernels(*operands: Operand) -> bool:
     """Whether a backend takes them as they are, and no gradient rule is concerned with them."""
     parts = [x for operand in operands for x in tree_leaves(operand)]
-    return all(for_kernels(x) is x for x in operands) and not any(map(is_tracked, parts))
+    return not any(map(is_tracked, parts)) and all(for_kernels(x) is x for x in operands)
 
 
 def plan(a: Operand, b: Operand, dtype: torch.dtype) -> Multiply | None:
     """`matmul` without a bias for plain memory of these signatures, if the backend has a plan."""
-    return _plan(_MATMUL.context(a, b, None, dtype=dtype), a, b, dtype) if is_for_kernels(a, b) else None
+    if a.ndim != 2 or b.ndim != 2 or not is_for_kernels(a, b):
+        return None
+    return _plan(_MATMUL.context(a, b, None, dtype=dtype), a, b, dtype)
 
 
 def _plan(context: Context, a: Operand, b: Operand, dtype: torch.dtype) -> Multiply | None:

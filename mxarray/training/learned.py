@@ -14,9 +14,8 @@ class Learned(Adaptive):
     """LSQ: the scales of `format` are parameters, and values that clip get no gradient.
 
     A weight learns each of the format's scales. Tokens differ between calls, so all tokens of an expert share
-    their scales. A
-    scale starts at `2 * mean|x| / sqrt(high)`, and its gradient is divided by `sqrt(count * high)`, where
-    `high` is the largest code and `count` the number of values under the scale.
+    their scales. A scale starts at `2 * mean|x| / sqrt(high)`, and its gradient is divided by
+    `sqrt(count * high)`, where `high` is the largest code and `count` the number of values under the scale.
 
     The scale is `abs(params["scale"] * state["unit"])`. With data at the start, the unit is 1. Without, the
     parameter is 1 and the first step with data sets the unit. `format` may be a `Quantizer` with a

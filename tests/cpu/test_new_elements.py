@@ -126,7 +126,7 @@ def test_scales_that_a_kernel_chooses(format):
     "format", [mx.Format(mx.int3, 8, torch.float16, 24), mx.per_block(mx.nf4, 64)], ids=str
 )
 def test_kernels_stay_inside_their_buffers(format, at_end, monkeypatch):
-    monkeypatch.setattr(memory, "empty", lambda shape, dtype: fenced(shape, dtype, at_end))
+    monkeypatch.setattr(memory, "allocator", lambda shape, dtype: lambda: fenced(shape, dtype, at_end))
     for shape in [(1, 1), (3, 31), (33, 33), (5, 4099)]:
         x = fenced(shape, torch.bfloat16, at_end).normal_(generator=torch.Generator().manual_seed(0))
         agree(format, x, -1)
