@@ -16,6 +16,7 @@ from mxarray.primitives.backends.cpu.kernels.shares import Weight
 
 MOST_TOKENS = 128
 """No method takes more."""
+_MOST_IN_BYTES, _MOST_IN_WORDS = 16, 12
 _SMALLEST_FLOAT_WEIGHT = 1 << 14
 
 
@@ -77,7 +78,7 @@ def _integers(problem: Problem) -> Method | None:
             integer_dot.MOST_TOKENS,
         )
 
-    return Method(16 if record.digits.length == 1 else 12, kernels)
+    return Method(_MOST_IN_BYTES if record.digits.length == 1 else _MOST_IN_WORDS, kernels)
 
 
 @functools.cache
@@ -139,8 +140,11 @@ def _float32(problem: Problem) -> Method | None:
 
 def for_operands(a: Operand, w: QuantizedTensor, problem: Problem) -> Iterator[Method]:
     """The fastest first. Each takes more tokens than the one before."""
-    most = 0
-    for method in (_integers(problem), _bfloat16(a, w, problem), _float32(problem)):
+    most, methods = 0, [_integers(problem)]
+    # Beyond its limit, tokens that fit in bytes belong to the packed integer GEMM.
+    if methods[0] is None or methods[0].most_tokens < _MOST_IN_BYTES:
+        methods += [_bfloat16(a, w, problem), _float32(problem)]
+    for method in methods:
         if method is not None and method.most_tokens > most:
             most = method.most_tokens
             yield method

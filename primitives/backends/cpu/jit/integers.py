@@ -109,6 +109,15 @@ def plus_word_pairs(target: Target, sums: Value, a: Value, b: Value) -> Value:
     return result
 
 
+def _sums_of_four(target: Target, words: Value) -> Value:
+    """In int32. LLVM does not find NEON's pairwise additions by itself."""
+    if not (is_arm(target) and words.lanes == 16):
+        return _sums_of_neighbours(words.to(I32, signed=True), 4)
+    halves = (words.take(range(first, first + 8)) for first in (0, 8))
+    pairs = (_instruction("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, half) for half in halves)
+    return _instruction("llvm.aarch64.neon.addp.v4i32", I32, *pairs)
+
+
 def plus_byte_quads(target: Target, sums: Value, a: Value, b: Value) -> Value:
     """Add four neighbouring byte products to each int32 lane.
 
@@ -122,7 +131,7 @@ def plus_byte_quads(target: Target, sums: Value, a: Value, b: Value) -> Value:
     if target.has("dotprod") and sums.lanes == 4:
         return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, sums, a, b)
     terms = a.to(I16, signed=not takes_unsigned(target)) * b.to(I16, signed=True)
-    result: Value = sums + _sums_of_neighbours(terms.to(I32, signed=True), 4)
+    result: Value = sums + _sums_of_four(target, terms)
     return result
 
 
