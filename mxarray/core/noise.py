@@ -54,7 +54,8 @@ def of_run(key: torch.Tensor, run: int, length: int) -> npt.NDArray[Any]:
     a, b = seeds(*key.tolist())
     word = np.arange(length, dtype=np.uint32) * PLACE_STEP + b ^ (run * RUN_STEP + a & _WORD)
     word = (word ^ word >> 16) * MULTIPLIERS[0]
-    return (word ^ word >> 15) * (MULTIPLIERS[1] & _WORD) >> 32 - BITS
+    result: npt.NDArray[Any] = (word ^ word >> 15) * (MULTIPLIERS[1] & _WORD) >> 32 - BITS
+    return result
 
 
 def for_tensor(key: torch.Tensor, shape: torch.Size, axis: int, device: torch.device) -> torch.Tensor:

@@ -51,7 +51,8 @@ def copies(
     if first.transposed:
         results = copies(x.mT, first.mT, second.mT, groups, recipe, masked)
         return tuple(None if result is None else result.mT for result in results)
-    (x,) = quantize_many(x, [first.replace(quantizer=None, observer=None)], groups=groups)
+    if first.rotation is not None or not isinstance(x, torch.Tensor):
+        (x,) = quantize_many(x, [first.replace(quantizer=None, observer=None)], groups=groups)
     (q,) = quantize_many(x, [first.replace(rotation=None)], groups=groups)
     mask = _mask(x, q, first) if masked and recipe.clip_mask else None
     if recipe.requantize and isinstance(second, Request):

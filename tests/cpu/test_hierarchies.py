@@ -73,7 +73,8 @@ def test_other_types_and_options_do_not_reach_the_kernels(format):
 
 
 @both_axes
-def test_kernels_compile_for_arm(format, axis):
+def test_kernels_compile_for_arm(format, axis, monkeypatch):
     target = compiler.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    monkeypatch.setattr(compiler, "host", lambda: target)
     encoding = Encoding(format, axis, format.scale_rules[0], "away")
     assert compiler.object_code(kernels.quantize_source(encoding, torch.bfloat16), target)

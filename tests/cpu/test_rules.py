@@ -30,6 +30,7 @@ CASES = {
     "tiles": (mx.Quantizer(mx.nvfp4_2d, "four_over_six_abs", "stochastic"), None, torch.bfloat16),
     "deviation": (QUEST, mx.Hadamard(32), torch.float32),
     "eden": (EDEN, mx.Hadamard(128, "keyed"), torch.bfloat16),
+    "per_token": (mx.Eden(BEST.replace(format=mx.nvfp4.replace(outer="axis"))), None, torch.float16),
     "short_eden": (mx.Eden(BEST.replace(format=mx.nvfp4.replace(block=8)), 16), None, torch.float32),
 }
 SHAPES = [
@@ -70,9 +71,9 @@ def test_only_what_has_a_kernel_is_fused():
     class Own(mx.Eden):
         pass
 
-    x, per_token = torch.zeros(4, 64), mx.nvfp4.replace(outer="axis")
+    x, in_runs = torch.zeros(4, 64), mx.nvfp4.replace(outer=32)
     assert fuses(x, Request(EDEN)) and fuses(x, Request(QUEST))
-    others = [Own(mx.nvfp4), mx.Eden(mx.nvfp4, 48), mx.Eden(per_token), QUEST.replace(format=mx.nvfp4), BEST]
+    others = [Own(mx.nvfp4), mx.Eden(mx.nvfp4, 48), mx.Eden(in_runs), QUEST.replace(format=mx.nvfp4), BEST]
     others.append(mx.Eden(mx.Quantizer(mx.nvfp4, QUEST.scale_rule)))
     assert not any(fuses(x, Request(quantizer)) for quantizer in others)
     with mx.backend("reference"):
@@ -111,6 +112,26 @@ def test_kernels_compile_for_other_cpus(name, axis, target):
     with mock.patch.object(compiler, "host", return_value=target):
         text = rules.source(Request(quantizer, axis, rotation=rotation).encoding, dtype)
     assert compiler.object_code(text, target)[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "rotation", "axis"),
+    [(EDEN, mx.Hadamard(128), -1), (NOISY, mx.Hadamard(16), -2), (mx.nvfp4, None, -1), (mx.mxint8, None, -2)],
+    ids=["eden", "rotated", "nvfp4", "mxint8"],
+)
+def test_the_code_for_wide_registers_gives_the_same_bytes(quantizer, rotation, axis, monkeypatch):
+    """It is generated as for AVX-512, but in plain LLVM, so that any CPU can run it."""
+    wide = compiler.Target("x86_64-unknown-linux-gnu", "generic", "+avx512bw")
+
+    def kernel(source, *parameters):
+        with mock.patch.object(compiler, "host", return_value=wide):
+            text = source(*parameters)
+        return compiler.load(text)
+
+    monkeypatch.setattr(compiler, "kernel", kernel)
+    monkeypatch.setattr(plans, "find", lambda make, _, *arguments: make(*arguments))
+    x = hard(203, 301, dtype=torch.bfloat16, finite=True)
+    assert_agrees(x, quantizer, axis, dtypes=(), rotation=rotation, **KEYS)
 
 
 def test_keyed_signs_on_the_host_are_the_draws_of_any_device():

@@ -7,7 +7,6 @@ import torch
 from mxarray.formats import HiFloat8
 from mxarray.formats.request import Encoding
 from mxarray.formats.two_level import full_range
-from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
 from mxarray.primitives.backends.cpu.kernels import codes, floats
 from mxarray.primitives.backends.cpu.kernels.rounding import Rounding
@@ -55,10 +54,10 @@ class _Encoder(Tile):
 
 
 def _lanes(encoding: Encoding, spans: Spans) -> int:
-    """HiFloat8 is rounded in byte lanes, and 64 of those fill an AVX-512 register."""
+    """HiFloat8 is rounded in byte lanes, and 64 of those fill one register or keep several busy."""
     in_bytes = type(encoding.format.grid) is HiFloat8 and encoding.rounding in ("nearest", "away")
     fits = spans.columns is None or spans.columns == 1 or spans.columns % 64 == 0
-    return 64 if in_bytes and fits and compiler.host().has("avx512bw") else spans.lanes
+    return 64 if in_bytes and fits else spans.lanes
 
 
 def source(encoding: Encoding, spans: Spans, dtype: torch.dtype) -> str:

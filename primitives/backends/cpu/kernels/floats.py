@@ -41,6 +41,13 @@ def plain_nan(values: Value) -> Value:
     return values.equals(values).where(values, math.nan)
 
 
+def bfloat16_above(values: Value) -> Value:
+    """Words whose high halves are the nearest bfloat16 values."""
+    bits = values.view(I32)
+    result: Value = bits + 0x7FFF + (bits >> 16 & 1)
+    return result
+
+
 def narrow(values: Value, dtype: torch.dtype, any_nan: bool = False) -> Value:
     """Round float32 to nearest, ties to even. Without `any_nan`, a NaN's low 16 bits must be zero."""
     if any_nan and dtype == torch.bfloat16:
@@ -49,5 +56,4 @@ def narrow(values: Value, dtype: torch.dtype, any_nan: bool = False) -> Value:
         return values.to(I32).to(I8)
     if dtype == torch.float16:
         return values.to(F16).view(I16)
-    bits = values.view(I32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16) if dtype == torch.bfloat16 else bits
+    return (bfloat16_above(values) >> 16).to(I16) if dtype == torch.bfloat16 else values.view(I32)

@@ -4,6 +4,7 @@ In both, a unit of values has one scale and falls into 16 runs, each with a powe
 A quantizer finds the maxima of a piece of its tile, turns them into scales, and encodes while it is in cache.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from mxarray.formats.request import Encoding, float32
 from mxarray.formats.scaling import LARGEST as LARGEST_FLOAT
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import codes, floats, scales
+from mxarray.primitives.backends.cpu.kernels.lanes import lanes_for
 from mxarray.primitives.backends.cpu.kernels.noise import Noise
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleReader, Spans, Tile
 
@@ -152,12 +154,22 @@ class _HiF4(_Quantize):
         )
 
     def encode(self, row: Value, column: Value, bits: Value, multiplier: Value) -> Value:
-        sizes, rounding = floats.widen(floats.magnitude(bits, self.dtype), self.dtype), self.encoding.rounding
-        if rounding != "away":
-            sizes, draws = sizes * multiplier, self.noise.at(row, column)
+        if (rounding := self.encoding.rounding) != "away":
+            sizes = floats.widen(floats.magnitude(bits, self.dtype), self.dtype) * multiplier
+            draws = self.noise.at(row, column)
             return codes.encode(self.k, sizes, bits < 0, sizes > 0, self.element, rounding, draws)
-        half_steps = (sizes * (multiplier * 8)).min(14).to(I32).to(I16)
-        return ((half_steps + 1 >> 1) | (bits >> 8 * self.size - 4).to(I16) & 8).to(I8)
+        lanes, parts = lanes_for(LANES, self.dtype), []
+        for first in range(0, self.lanes, LANES):
+            own, factor = (
+                bits.take(range(first, first + LANES)),
+                multiplier.take([first + i for i in lanes.order]),
+            )
+            half_steps = (
+                (lanes.widen(floats.magnitude(own, self.dtype), self.dtype) * (factor * 8)).min(14).to(I32)
+            )
+            signs = (lanes.signs(own).view(I16) >> 4).view(I8) & 8
+            parts.append(lanes.in_order(lanes.bytes(lanes.words(half_steps) + 1 >> 1, 7) | signs))
+        return functools.reduce(Value.joined, parts)
 
     def along_rows(self) -> None:
         k = self.k

@@ -25,7 +25,21 @@ class _Rotate(Tile):
         super().__init__(dtype, size if axis == -1 else _COLUMN_LANES)
         self.a, self.size, self.inverse = self.k.arguments(Arguments), size, inverse
         self.masks = masks
+        # The float32 lanes hold the even bfloat16 values and then the odd ones, which takes no shuffle.
+        self.order = sorted(range(self.lanes), key=lambda lane: lane % 2 * (dtype == torch.bfloat16))
         self.halves = [1 << stage for stage in range(size.bit_length() - 1)]
+
+    def widened(self, bits: Value) -> Value:
+        if self.dtype != torch.bfloat16:
+            return floats.widen(bits, self.dtype)
+        return (bits.view(I32) << 16).joined(bits.view(I32) & -(1 << 16)).view(F32)
+
+    def narrowed(self, values: Value) -> Value:
+        if self.dtype != torch.bfloat16:
+            return floats.narrow(values, self.dtype)
+        rounded, half = floats.bfloat16_above(values), self.lanes // 2
+        even, odd = rounded.take(range(half)), rounded.take(range(half, self.lanes))
+        return even >> 16 | odd & -(1 << 16)
 
     def read(self, row: Value, column: Value, count: Value | None, sign: Value) -> Value:
         bits = self.load(self.source(row), column, count)
@@ -34,33 +48,33 @@ class _Rotate(Tile):
                 self.row(self.a.mask, row, self.tiling.columns) + column, I8, self.lanes, count
             )
             bits &= (mask - 1).to(self.bits, signed=True)
-        values = floats.widen(bits, self.dtype)
+        values = self.widened(bits)
         return values if self.inverse else values * sign
 
     def write(
         self, row: Value, column: Value, count: Value | None, values: Value, factor: Any, sign: Value
     ) -> None:
         size = self.dtype.itemsize
-        result = floats.narrow(values * (sign * factor if self.inverse else factor), self.dtype)
+        result = self.narrowed(values * (sign * factor if self.inverse else factor))
         target = self.row(self.a.out, row, self.tiling.columns * size) + column * size
         self.k.store(target, result, None if count is None else count * size)
 
     def along_rows(self) -> None:
         """A run is one vector, and a stage is a shuffle."""
-        k, lanes = self.k, range(self.size)
+        k, order = self.k, self.order
+        sign = k.load(self.a.signs, F32, self.size).take(order)
         with k.loop(self.top, self.bottom) as row:
 
             def body(column: Value, count: Value | None) -> None:
                 self.prefetch(self.source(row), column + self.tiling.columns)
-                sign, factor = k.load(self.a.signs, F32, self.size), k.constant(F32, 1, self.size)
-                values = self.read(row, column, count, sign)
+                values, factor = self.read(row, column, count, sign), k.constant(F32, 1, self.size)
                 for half in self.halves:
-                    flip = k.vector(I32, [-(2**31) if i & half else 0 for i in lanes])
-                    mixed = values.take([i ^ half for i in lanes]) + (values.view(I32) ^ flip).view(F32)
+                    flip = k.vector(F32, [-1.0 if i & half else 1.0 for i in order])
+                    mixed = values.take([order.index(i ^ half) for i in order]).plus_product(values, flip)
                     if count is None:
                         values, factor = mixed, k.constant(F32, norm(2 * half), self.size)
                     else:
-                        active = (k.iota(self.size) | 2 * half - 1) < count.to(I32)
+                        active = (k.vector(I32, order) | 2 * half - 1) < count.to(I32)
                         values, factor = active.where(mixed, values), active.where(norm(2 * half), factor)
                 self.write(row, column, count, values, factor, sign)
 

@@ -21,7 +21,7 @@ from mxarray.formats.two_level import SHORTEST_CORRECTED, full_range, with_headr
 from mxarray.primitives.backends.cpu.jit.vector import F32, F64, I8, I32, Value
 from mxarray.primitives.backends.cpu.kernels import minifloats, noise, scales
 from mxarray.primitives.backends.cpu.kernels.noise import Seeds
-from mxarray.primitives.backends.cpu.kernels.sheet import Array, Shape, Sheet
+from mxarray.primitives.backends.cpu.kernels.sheet import Shape, Sheet
 from mxarray.primitives.backends.cpu.kernels.tiles import LANES, MATRIX, Partials, ScaleReader, Spans
 
 _TILE = 16
@@ -36,26 +36,32 @@ class Arguments(NamedTuple):
     """
 
     outer: Any
-    """float32 for each matrix and group: the given global scale, or else the amax to make it from."""
+    """float32: the given global scales, or else the maxima to make them from."""
     data: Any
     row_bytes: Any
     scales: Any
 
 
-def takes(encoding: Encoding) -> bool:
-    format, rule = encoding.format, encoding.scale_rule
-    if not (minifloats.takes(format.grid, encoding.rounding) and scales.takes(format)):
-        return False
-    if rule in (GIVEN, "mse") or (rule == DEVIATION and (encoding.has_outer or not format.run)):
-        return False
+def _takes_scales(encoding: Encoding) -> bool:
+    format = encoding.format
+    if not (format.is_two_level and scales.takes(format)):
+        return format.is_mx and not encoding.has_outer
+    return format.outer_extent == WHOLE or (format.outer_extent == (1, None) and not encoding.rotation)
+
+
+def _takes_rule(encoding: Encoding) -> bool:
     if encoding.corrected and (encoding.corrected not in _LENGTHS or encoding.is_outer_given):
         return False
-    has_scales = (
-        format.outer_extent == WHOLE if format.is_two_level else format.is_mx and not encoding.has_outer
-    )
-    return has_scales and (
-        format.run in _LENGTHS or (format.block == (_TILE, _TILE) and not encoding.rotation)
-    )
+    if encoding.scale_rule == DEVIATION:
+        return encoding.format.run > 0 and not encoding.has_outer
+    return encoding.scale_rule not in (GIVEN, "mse")
+
+
+def takes(encoding: Encoding) -> bool:
+    format = encoding.format
+    has_blocks = format.run in _LENGTHS or (format.block == (_TILE, _TILE) and not encoding.rotation)
+    has_element = minifloats.takes(format.grid, encoding.rounding)
+    return has_blocks and has_element and _takes_scales(encoding) and _takes_rule(encoding)
 
 
 def axis_of(encoding: Encoding) -> int:
@@ -91,22 +97,45 @@ class _Quantize(Sheet):
         self.block, self.across = encoding.format.run or _TILE, 1 if encoding.format.run else _TILE
         self.seeds, self.scale_seeds = k.arguments(Seeds), k.arguments(Seeds)
         spans = Spans(1, self.block) if self.axis == -1 else Spans(self.block, self.across)
-        self.outer_reader, self.reader = ScaleReader(k, MATRIX), ScaleReader(k, spans)
+        self.is_by_run = encoding.format.outer_extent != WHOLE
+        outer_spans = (Spans(1, None) if self.axis == -1 else Spans(None, 1)) if self.is_by_run else MATRIX
+        self.outer_reader, self.reader = ScaleReader(k, outer_spans), ScaleReader(k, spans)
         self.a = k.arguments(Arguments)
         blocks = self.shape.places // self.block
         self.maxima, self.multipliers = self.array(blocks, F32), self.array(blocks, F32)
+        self.outer_numbers = self.array(1, F32)
         # They are transposed 16 rows at a time.
         self.codes, self.scales = self.array(self.shape.places, I8), self.array(max(blocks, 16), I8)
 
-    def outer(self, encoding: Encoding) -> scales.Global | None:
-        if not encoding.format.is_two_level:
-            return None
-        address = self.a.outer + self.outer_reader.start(self.matrix, self.top) * 4
-        number = self.k.load(address, F32) if encoding.has_outer else None
-        if number is not None and not encoding.is_outer_given:
-            return scales.global_scales(number, encoding)
-        decode = self.k.constant(F32, 1) if number is None else number
-        return scales.Global(decode * full_range(encoding), 1 / decode, decode)
+    def read_outer(self) -> None:
+        k = self.k
+        first = self.a.outer + self.outer_reader.start(self.matrix, self.row0) * 4
+        if not self.is_by_run:
+            self.outer_numbers.put(0, 0, k.load(first, F32))
+            return
+
+        def copy(lane: Value, count: Value | None) -> None:
+            address = first + (lane if self.axis == -1 else self.column0 + lane) * 4
+            self.outer_numbers.put(0, lane, k.load(address, F32, LANES, None if count is None else count * 4))
+
+        k.vectors(0, self.count, LANES, copy)
+
+    def outer(self, encoding: Encoding) -> Callable[[Value, int], scales.Global]:
+        """From some lanes to their global scales, which are 1 if the format has none."""
+
+        def scales_of(number: Value) -> scales.Global:
+            if encoding.has_outer and not encoding.is_outer_given:
+                return scales.global_scales(number, encoding)
+            return scales.Global(number * full_range(encoding), 1 / number, number)
+
+        if self.is_by_run:
+            return lambda lane, lanes: scales_of(self.outer_numbers.get(0, lane, lanes))
+        shared = scales_of(
+            self.k.load(self.outer_numbers.address(0, 0), F32)
+            if encoding.has_outer
+            else self.k.constant(F32, 1)
+        )
+        return lambda *_: shared
 
     def draws(self, seeds: Seeds, lane: Value, lanes: int) -> Callable[[Value], Value]:
         """From a position along the runs of the tensor, to the draws of some lanes there."""
@@ -171,23 +200,23 @@ class _Quantize(Sheet):
         return [functools.reduce(operator.add, terms).take([0] * _TILE) for terms in columns]
 
     def choice(
-        self, encoding: Encoding, outer: scales.Global | None, amax: Value, first: Value, lane: Value
+        self, encoding: Encoding, outer: scales.Global, amax: Value, first: Value, lane: Value
     ) -> scales.Choice:
-        if outer is None or not encoding.compares_errors:
+        if not encoding.compares_errors:
             wanted = self.deviation(first, lane) if encoding.scale_rule == DEVIATION else None
-            return scales.choose(self.k, amax, [] if outer is None else [*outer[1:]], encoding, wanted)
+            return scales.choose(self.k, amax, [*outer[1:]] * encoding.has_outer, encoding, wanted)
         wanted = amax / encoding.target * outer.encode
         six, four = (scales.choose(self.k, amax, [*outer[1:]], encoding, w) for w in (wanted, wanted * 1.5))
         errors = self.errors(first, lane, [six, four], outer)
         better = errors[1] < errors[0]
         return scales.Choice(*(better.where(a, b) for a, b in zip(four, six, strict=True)))
 
-    def choose(
-        self, encoding: Encoding, outer: scales.Global | None, start: Value | int, stop: Value
-    ) -> None:
-        k = self.k
+    def choose(self, encoding: Encoding, start: Value | int, stop: Value) -> None:
+        k, outer = self.k, self.outer(encoding)
         with self.blocks(start, stop, _TILE) as (block, first, lane):
-            choice = self.choice(encoding, outer, self.maxima.get(block, lane, _TILE), first, lane)
+            choice = self.choice(
+                encoding, outer(lane, _TILE), self.maxima.get(block, lane, _TILE), first, lane
+            )
             self.scales.put(block, lane, choice.byte)
             self.multipliers.put(block, lane, choice.multiplier)
             with k.when(~choice.usable.all()), k.loop(first, first + self.block) as place:
@@ -222,12 +251,17 @@ class _Quantize(Sheet):
 
         return _tree(terms, 0, 1, self.block)
 
-    def correct(self, outer: scales.Global, stop: Value, sums: list[Array]) -> None:
+    def correct(self, stop: Value) -> None:
         """Multiply the scales of each run by `<x, x> / <x, q>`, and round them stochastically."""
         k, lanes, format = self.k, self.register, self.encoding.format
         scaling, count, blocks = format.scaling, self.encoding.corrected // self.block, stop // self.block
         assert isinstance(scaling, MinifloatScale)
+        sums, outer_of = (
+            [self.array(self.shape.places // self.block, F32) for _ in range(2)],
+            self.outer(self.encoding),
+        )
         with k.loop(0, blocks, count) as first, k.loop(0, self.width, lanes) as lane:
+            outer = outer_of(lane, lanes)
             last, amax = (first + count).min(blocks), k.variable(k.constant(F32, 0, lanes))
             with k.loop(first, last) as block:
                 amax.value = amax.value.max(self.maxima.get(block, lane, lanes))
@@ -256,19 +290,18 @@ class _Quantize(Sheet):
 
     def run(self) -> None:
         encoding, a = self.encoding, self.a
-        outer = self.outer(encoding)
-        sums = [self.array(self.shape.places // self.block, F32) for _ in range(2 * bool(encoding.corrected))]
         with self.each():
             self.read(self.block)
             self.prefetch_codes(a.data, a.row_bytes, self.element.storage_bits)
             self.measure()
             stop = self.length & -SHORTEST_CORRECTED if encoding.corrected else self.length
-            self.choose(encoding, outer, 0, stop)
+            if encoding.has_outer:
+                self.read_outer()
+            self.choose(encoding, 0, stop)
             self.encode(encoding, 0, stop)
-            if encoding.corrected and outer is not None:
-                self.correct(outer, stop, sums)
-                rest = with_headroom(encoding)
-                self.choose(rest, self.outer(rest), stop, self.length)
+            if encoding.corrected:
+                self.correct(stop)
+                self.choose(rest := with_headroom(encoding), stop, self.length)
                 self.encode(rest, stop, self.length)
             self.write_codes(self.codes, a.data, a.row_bytes, self.element.storage_bits)
             target = a.scales + self.reader.start(self.matrix, self.row0) + self.first_scale()[1]

@@ -163,8 +163,7 @@ class Sheet(Tile):
     def _as_stored(self, values: Value) -> Value:
         """Rounded to the input's dtype, as the result of a rotation is."""
         if self.dtype == torch.bfloat16:
-            bits = values.view(I32)
-            return (bits + 0x7FFF + (bits >> 16 & 1) & -(1 << 16)).view(F32)
+            return (floats.bfloat16_above(values) & -(1 << 16)).view(F32)
         return floats.widen(floats.narrow(values, self.dtype), self.dtype)
 
     def _put_rotated(
