@@ -92,9 +92,21 @@ def test_broadcast_stacks_and_scattered_parts(format):
     assert_right(x[:, :3, :, :, None].expand(-1, -1, -1, -1, 2)[..., 0], b[0])
 
 
+@pytest.mark.parametrize("binades", [3, 12], ids=["a few small values", "many"])
+def test_small_values_that_meet_each_other(binades):
+    x, w = varied(40, 300, binades=binades), varied(37, 300, binades=binades)
+    x[:, 1::16], w[:, ::16] = 0, 0
+    x[3], w[20] = 0, 0
+    x[3, ::16], w[20, 1::16], x[3, 7::64], w[20, 7::64] = 1, 1, 2.0**-16, 2.0**-15
+    a, b = mx.quantize(x, mx.mxfp8), mx.quantize(w, mx.mxfp8).mT
+    assert product(a, b)[3, 20] == 5 * 2.0**-31
+    assert_right(a, b)
+
+
+@pytest.mark.parametrize("binades", [3, 12], ids=["a few small values", "many"])
 @pytest.mark.parametrize("swap", [False, True])
-def test_no_value_is_rounded_to_fit_16_bits(swap):
-    values = mx.quantize(varied(40, 300, binades=12), mx.mxfp8)
+def test_no_value_is_rounded_to_fit_16_bits(swap, binades):
+    values = mx.quantize(varied(40, 300, binades=binades), mx.mxfp8)
     for format in (mx.mxfp8, mx.mxfp4):
         identity = mx.quantize(torch.eye(300), format)
         found = product(identity, values.mT).T if swap else product(values, identity.mT)

@@ -1,7 +1,5 @@
 """The kernel of a packed product. A task is a thread, which claims tiles and packs their operands."""
 
-import functools
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +8,15 @@ from mxarray.primitives.backends.cpu.jit import integers
 from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value
-from mxarray.primitives.backends.cpu.kernels import floats, pack, strips
+from mxarray.primitives.backends.cpu.kernels import exceptions, floats, pack, strips
+from mxarray.primitives.backends.cpu.kernels.exceptions import Strip, aside_bytes
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, Packing, Window
 
 BAND = 128
 """The rows of the left operand that are packed at a time. Stored as columns, they fill whole cache lines."""
 SQUARE = LANES * LINE
 """The bytes of the sums of one left and one right strip."""
+_UNROLL = 4
 
 
 class Arguments(NamedTuple):
@@ -49,7 +49,7 @@ class Arguments(NamedTuple):
 def scratch_bytes(packing: Packing, height: int, width: int, depth: int) -> int:
     """For tiles of this size, in multiples of `LANES`."""
     sums = height * width * 4 if depth > packing.depth else SQUARE
-    return (BAND + width) // LANES * (packing.strip_bytes + packing.aside_bytes) + sums
+    return (BAND + width) // LANES * (packing.strip_bytes + aside_bytes(packing)) + sums
 
 
 class _Squares:
@@ -71,9 +71,7 @@ class _Squares:
                 with self.k.loop(start, height.min(stop), rows) as first:
                     body(first, rows)
 
-    def add_floats(
-        self, sums: Value, left: Value, right: Value, height: Value, depth: Value, unroll: int
-    ) -> None:
+    def add_floats(self, sums: Value, left: Value, right: Value, height: Value, depth: Value) -> None:
         k = self.k
 
         def some_rows(first: Value, rows: int) -> None:
@@ -89,9 +87,9 @@ class _Squares:
                     for total, part in zip(of_row, parts, strict=True):
                         total.value = total.value.plus_product(factor, part)
 
-            whole = depth // unroll * (unroll * LINE)
-            with k.loop(0, whole, unroll * LINE) as offset:
-                for line in range(unroll):
+            whole = depth // _UNROLL * (_UNROLL * LINE)
+            with k.loop(0, whole, _UNROLL * LINE) as offset:
+                for line in range(_UNROLL):
                     step(offset + line * LINE)
             with k.loop(whole, depth * LINE, LINE) as offset:
                 step(offset)
@@ -147,42 +145,18 @@ class _Squares:
 
         self._in_passes(height, some_rows)
 
-    def add_exceptions(self, sums: Value, sides: list[tuple[Value, Value]], height: Value) -> None:
-        """Multiply in float32 at each position where either strip has an exception.
-
-        `sides` has each operand's strip and its lines aside.
-        """
-        k, packing, size = self.k, self.packing, self.packing.depth // 8
-        flags = functools.reduce(operator.or_, (k.load(strip, I64, size // 8) for strip, _ in sides))
-        with k.when(flags.differs(0).bits().differs(0)):
-            gathered, count = [k.buffer(packing.depth * LINE) for _ in sides], k.variable(k.constant(I64, 0))
-            zeros = k.buffer(LINE)
-            k.store(zeros, k.constant(I8, 0, LINE))
-            words = k.variable(flags.differs(0).bits())
-            done = k.variable(k.constant(I64, 0))
-            with k.repeat(lambda: words.value.differs(0)):
-                # One loop for all words and bits, since each loop's end is a mispredicted branch.
-                word = words.value.lowest_bit()
-                own = [k.load(strip + word * 8, I64) for strip, _ in sides]
-                bits = (own[0] | own[1]) ^ done.value
-                bit, is_last = bits.lowest_bit(), (bits & bits - 1).equals(0)
-                done.value = is_last.where(0, done.value | bits & 0 - bits)
-                words.value = is_last.where(words.value & words.value - 1, words.value)
-                position = word * 64 + bit
-                line, shift = strips.place(packing, position % packing.block)
-                for (strip, aside), flag, out, offset in zip(
-                    sides, own, gathered, (packing.offset, 0), strict=True
-                ):
-                    head = strip + LINE + position // packing.block * packing.block_bytes
-                    numbers = k.load(head + packing.block_head + line * LINE, I32, LANES)
-                    if offset:
-                        numbers = (numbers.view(I8) - offset).view(I32)
-                    numbers = (numbers << 32 - 8 * packing.size - shift).shift_signed(32 - 8 * packing.size)
-                    exact = zeros + (aside + position * LINE - zeros & (flag << 63 - bit).shift_signed(63))
-                    values = k.load(exact, F32, LANES).plus_product(numbers.to(F32), k.load(head, F32, LANES))
-                    k.store(out + count.value * LINE, values)
-                count.value += 1
-            self.add_floats(sums, gathered[0], gathered[1], height, count.value, 1)
+    def add_with_exceptions(
+        self, sums: Value, left: Strip, right: Strip, height: Value, depth: Value
+    ) -> None:
+        k, count = self.k, left.entry_count + right.entry_count
+        with k.when(count <= exceptions.MOST):
+            self.add_integers(sums, left.start, right.start, height, depth)
+            if self.packing.size == strips.WORDS:
+                exceptions.add_products(k, sums, left, right)
+        with k.when(count > exceptions.MOST):
+            self.add_floats(
+                sums, left.floats(depth, self.packing.offset), right.floats(depth, 0), height, depth
+            )
 
 
 class _Tile(NamedTuple):
@@ -207,7 +181,7 @@ class _Product:
         count = (BAND + g.tile_width) // LANES
         self.strips = g.scratch + k.task * g.scratch_bytes
         self.aside = self.strips + count * packing.strip_bytes
-        self.sums = self.aside + count * packing.aside_bytes
+        self.sums = self.aside + count * aside_bytes(packing)
 
     def source(self) -> str:
         k, g = self.k, self.g
@@ -243,7 +217,10 @@ class _Product:
     def _pack(self, side: int, tile: _Tile, first: Value, lanes: Value, start: Value, depth: Value) -> None:
         k, strip = self.k, side * BAND // LANES
         matrix = k.load((self.g.right_matrices if side else self.g.left_matrices) + tile.group * 8, I64)
-        places = self.strips + strip * self.packing.strip_bytes, self.aside + strip * self.packing.aside_bytes
+        places = (
+            self.strips + strip * self.packing.strip_bytes,
+            self.aside + strip * aside_bytes(self.packing),
+        )
         window = Window(*places, matrix, tile.group, tile.group_start, first, lanes, start, depth)
         address = k.buffer(8 * len(window))
         for word, value in enumerate(window):
@@ -274,13 +251,15 @@ class _Product:
                     numbers = row // LANES, (BAND + column) // LANES
                     left, right = (self.strips + number * packing.strip_bytes for number in numbers)
                     if packing.size == strips.FLOATS:
-                        self.squares.add_floats(sums.value, left, right, rows - row, depth, 4)
-                    else:
+                        self.squares.add_floats(sums.value, left, right, rows - row, depth)
+                    elif packing.is_exact:
                         self.squares.add_integers(sums.value, left, right, rows - row, depth)
-                    if packing.aside_bytes:
-                        asides = (self.aside + number * packing.aside_bytes for number in numbers)
-                        sides = list(zip((left, right), asides, strict=True))
-                        self.squares.add_exceptions(sums.value, sides, rows - row)
+                    else:
+                        a, b = (
+                            Strip(k, packing, start, self.aside + number * aside_bytes(packing))
+                            for start, number in zip((left, right), numbers, strict=True)
+                        )
+                        self.squares.add_with_exceptions(sums.value, a, b, rows - row, depth)
                     with k.when(is_last):
                         self._write(
                             out, sums.value, left, right, (rows - row).min(LANES), tile.width - column

@@ -14,6 +14,7 @@ from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Type, Value, width_of
 from mxarray.primitives.backends.cpu.kernels import codes, decode, fixed_point, floats, quads, scales, strips
+from mxarray.primitives.backends.cpu.kernels.exceptions import MOST, Strip, aside_bytes
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, RUN, Packing, Storage, Window
 from mxarray.primitives.backends.cpu.kernels.tiles import Spans
 
@@ -82,7 +83,7 @@ class _Packer:
             position, lane = (row, column) if sums_rows else (column, row)
             yield _Run(
                 w.strips + lane // LANES * self.packing.strip_bytes,
-                w.aside + lane // LANES * self.packing.aside_bytes,
+                w.aside + lane // LANES * aside_bytes(self.packing),
                 w.first_lane + lane,
                 w.lanes - lane,
                 position,
@@ -145,9 +146,9 @@ class _CodePacker(_Packer):
 
     def source(self) -> str:
         k, w, packing = self.k, self.window, self.packing
-        if packing.aside_bytes:
-            with k.loop(0, w.lanes, LANES) as lane:
-                k.store(w.strips + lane // LANES * packing.strip_bytes, k.constant(I8, 0, LINE))
+        if size := aside_bytes(packing):
+            with k.loop(0, (w.lanes + LANES - 1) // LANES) as number:
+                Strip(k, packing, w.strips + number * packing.strip_bytes, w.aside + number * size).reset()
         with self.runs() as run:
             staged = k.buffer(RUN * LANES)
             quads.load(
@@ -239,30 +240,27 @@ class _CodePacker(_Packer):
         k.store(head, scale)
         if packing.is_exact:
             return
-        bits, is_tiny = k.variable(exceptions), scale.abs() < _SMALLEST_SCALE
-        is_extreme = is_tiny | ~(scale.abs() <= _LARGEST_SCALE)
+        strip, is_tiny = Strip(k, packing, run.strip, run.aside), scale.abs() < _SMALLEST_SCALE
+        is_extreme, needs_floats = (
+            is_tiny | ~(scale.abs() <= _LARGEST_SCALE),
+            k.variable(strip.entry_count > MOST),
+        )
         with k.when(is_extreme.bits().differs(0)):
             # Blocks of zeros have tiny scales, and are common.
             zero = k.constant(I8, packing.offset * self.is_left, LINE).view(I32)
             found = (k.load(lines + line * LINE, I32, LANES) ^ zero for line in range(packing.block_lines))
             is_empty = functools.reduce(operator.or_, found).equals(0) | block.scale.equals(0)
             k.store(head, is_tiny.where(0, scale))
-            with k.when((is_extreme & ~(is_tiny & is_empty)).bits().differs(0)):
-                k.store(head, k.constant(F32, 0, LANES))
-                bits.value = k.constant(I64, 0x01010101 * ((1 << packing.block // 4) - 1))
-        with k.repeat(lambda: bits.value.differs(0)):
-            bit = bits.value.lowest_bit()
-            bits.value &= bits.value - 1
-            index = bit % 8 * 4 + bit // 8
-            with k.when(index < block.depth):
-                position = block.position + index
-                flags = run.strip + position // 64 * 8
-                k.store(flags, k.load(flags, I64) | k.constant(I64, 1) << position % 64)
-                k.store(run.aside + position * LINE, self._exact(block, index))
-                if self.whole is None:
-                    line, shift = strips.place(packing, index)
-                    others = ~(k.constant(I32, 0xFFFF) << shift)
-                    k.store(lines + line * LINE, k.load(lines + line * LINE, I32, LANES) & others)
+            needs_floats.value |= (is_extreme & ~(is_tiny & is_empty)).bits().differs(0)
+        with k.when(needs_floats.value):
+            strip.add_block(block.position, block.depth, lambda index: self._exact(block, index))
+        if self.whole is None:
+            bits = k.variable(needs_floats.value.where(0, exceptions))
+            with k.repeat(lambda: bits.value.differs(0)):
+                bit = bits.value.lowest_bit()
+                bits.value &= bits.value - 1
+                index = bit % 8 * 4 + bit // 8
+                strip.add(block.position + index, self._exact(block, index))
 
     def _integers(self, block: _Block, quad: int, offset: int = 0) -> Value:
         """A line of codes as int8, in units of the element."""

@@ -4,9 +4,7 @@ An operand is packed in strips of 16 lanes, which are rows of the left operand o
 A strip is a sequence of 64-byte lines. In each, a lane has four bytes: one float32, two int16 or four int8
 values that are near each other along the summed axis.
 
-Integer strips are made of blocks that start with a line of float32 scales. A position along the summed axis
-at which some lane is no integer times its scale is an *exception*. Its integers count as zero, its bit is set
-in the strip's first line, and its exact values are kept in a float32 line aside. So nothing is ever rounded.
+An integer strip has a line for `exceptions.py`, and then blocks that start with a line of float32 scales.
 """
 
 import functools
@@ -81,11 +79,6 @@ class Packing(NamedTuple):
         if self.size == FLOATS:
             return (self.depth + 1) * LINE  # the spare line keeps strips out of each other's cache sets
         return LINE + self.depth // self.block * self.block_bytes
-
-    @property
-    def aside_bytes(self) -> int:
-        """The room for a strip's exceptions."""
-        return 0 if self.size == FLOATS or self.is_exact else (self.depth + 1) * LINE
 
 
 def place(packing: Packing, index: Value) -> tuple[Value, Value]:
