@@ -8,11 +8,12 @@ import torch
 import mxarray as mx
 from mxarray.core import noise
 from mxarray.formats import Request
-from mxarray.primitives import plans
+from mxarray.primitives import given, plans
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import rules
 from mxarray.primitives.fusion import fuses
+from mxarray.training import clipping, eden
 from tests.cpu.agreement import assert_agrees, hard
 from tests.cpu.test_kernels import fenced
 
@@ -80,6 +81,23 @@ def test_only_what_has_a_kernel_is_fused():
         assert not fuses(x, Request(EDEN))
 
 
+@pytest.mark.parametrize("name", ["quartet", "quartet2"])
+def test_a_step_of_the_quartets_needs_none_of_their_definitions(name, monkeypatch):
+    for module, function in [(eden, "_correct"), (given, "from_rule"), (clipping, "limits")]:
+        monkeypatch.delattr(module, function)
+    x, w, groups = torch.randn(70, 64), torch.randn(2, 40, 64).mT, mx.Groups.from_counts([37, 33])
+    y, pullback = mx.vjp(lambda x, w: mx.project(x, w, groups, getattr(mx.recipes, name), KEYS["key"]), x, w)
+    assert all(gradient.any() and gradient.isfinite().all() for gradient in pullback(y))
+
+
+def test_four_over_six_without_a_sheet_kernel_still_agrees():
+    quantizer = BEST.replace(rounding="floor")
+    assert not rules.takes(Request(quantizer).encoding)
+    for (shape, groups), axis in zip(SHAPES, (-1, -2), strict=True):
+        assert_agrees(hard(*shape, dtype=torch.float32, finite=True), quantizer, axis, groups=groups)
+
+
+@pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize("quantizer", [EDEN, QUEST], ids=["eden", "deviation"])
 @pytest.mark.parametrize("shape", [(0, 32), (3, 0), (2, 0, 40)])
 def test_empty_tensors(quantizer, shape):
