@@ -12,7 +12,7 @@ from mxarray.testing import modes
 _CUDA_NOTE = (
     "'native' holds only inside `with mx.backend('cuda')`, where the rest raises. Outside it, every call\n"
     "is emulated. Both were written without a run on a real card: `mxarray verify --device cuda`\n"
-    "checks them on this one."
+    "checks the kernels on this one, and with `--backend emulated` the emulation."
 )
 
 

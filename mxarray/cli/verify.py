@@ -25,6 +25,12 @@ FALLBACK = "emulated"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     devices.add_argument(parser)
     parser.add_argument(
+        "--backend",
+        action=Once,
+        choices=[name for name in selection.NAMES if name != "reference"],
+        help="check this backend (default: the device's own kernels)",
+    )
+    parser.add_argument(
         "--json",
         action=Once,
         type=output_file,
@@ -37,22 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--worker", action=Once, nargs=2, type=Path, help=argparse.SUPPRESS)
 
 
-def _device(name: str | None) -> torch.device:
-    device = devices.opened(name)
-    # Otherwise every check would fall back, and compare the reference with itself.
-    if device.type == "cuda" and (problem := machine.cuda_problem(device)):
-        raise CommandError(f"--device {name} cannot be checked: {problem}")
-    return device
-
-
-def _backend(device: torch.device) -> str:
+def _backend(name: str | None, device: torch.device) -> str:
     """The backend to force, which for `cuda` is the only way to reach its kernels."""
-    return device.type if device.type in selection.NAMES else FALLBACK
+    own = device.type if device.type in selection.NAMES else FALLBACK
+    if name not in (None, own, FALLBACK):
+        raise CommandError(f"--backend {name} cannot be checked: it needs --device {name}.")
+    # Otherwise every check would fall back, and the kernels would seem to have passed.
+    if (name or own) == "cuda" and (problem := machine.cuda_problem(device)):
+        raise CommandError(
+            f"the kernels of --device {device} cannot be checked: {problem}\n"
+            f"--backend {FALLBACK} checks the portable path."
+        )
+    return name or own
 
 
 def _check(options: argparse.Namespace, journal: Journal) -> None:
     """Run the checks that the journal does not have yet."""
-    device = _device(options.device)
+    device = devices.opened(options.device)
+    backend = _backend(options.backend, device)
     checks = list(runner.collect(SUITES, options.only or ""))
     if not checks:
         raise CommandError(f"no check has {options.only!r} in its name. Try one of {', '.join(SUITES)}.")
@@ -60,7 +68,7 @@ def _check(options: argparse.Namespace, journal: Journal) -> None:
     if report is None:
         report = reports.new(device)
         print(summary.heading(report), end="\n\n", flush=True)
-    target = runner.Target(device, _backend(device), FALLBACK)
+    target = runner.Target(device, backend, FALLBACK)
     try:
         runner.run(checks, target, report, journal, can_restart=options.worker is not None)
     finally:

@@ -9,6 +9,7 @@ import mxarray as mx
 from benchmarks import cuda as benchmark
 from benchmarks import harness
 from mxarray.cli import machine, main, verify
+from mxarray.cli.arguments import CommandError
 from mxarray.primitives.backends import selection
 from mxarray.primitives.backends.cuda import refusals
 from tests.cuda import planning
@@ -95,9 +96,27 @@ def test_the_interpreter_does_not_pass_for_a_card(card, monkeypatch):
     assert "TRITON_INTERPRET" in machine.cuda_problem(torch.device("cuda"))
 
 
+def test_verify_checks_the_backend_that_is_asked_for(tmp_path, capsys):
+    options = ["verify", "--only", "product MXFP4: dense, bias", "--json", str(tmp_path / "report.json")]
+    assert main([*options, "--backend", "emulated"]) == 0
+    assert json.loads((tmp_path / "report.json").read_text())["checks"][0]["backend"] == "emulated"
+    assert main([*options, "--backend", "cuda"]) == 2
+    assert "needs --device cuda" in capsys.readouterr().err
+
+
+def test_verify_needs_usable_kernels_only_to_check_them(monkeypatch):
+    card = torch.device("cuda")
+    monkeypatch.setattr(machine, "cuda_problem", lambda _: None)
+    assert verify._backend(None, card) == "cuda"
+    monkeypatch.setattr(machine, "cuda_problem", lambda _: "no Triton")
+    assert verify._backend("emulated", card) == "emulated"
+    with pytest.raises(CommandError, match="no Triton"):
+        verify._backend(None, card)
+
+
 def test_verify_checks_the_kernels_and_not_the_reference(device, monkeypatch, tmp_path):
-    name = verify._backend(torch.device("cuda"))
-    monkeypatch.setattr(verify, "_backend", lambda _: name)
+    if device.type == "cpu":
+        monkeypatch.setattr(verify, "_backend", lambda *_: "cuda")
 
     def outcome():
         options = ["--device", str(device), "--only", "product MXFP4: dense, ragged, float32"]
