@@ -33,36 +33,38 @@ def test_the_cpu_passes_on_its_own_kernels(tmp_path):
     assert {(check["status"], check["backend"]) for check in report["checks"]} == {("passed", "cpu")}
 
 
-def test_one_wrong_code_is_caught(tmp_path, monkeypatch, capsys):
+def spoil(monkeypatch, planner, change):
+    """The CPU's planned calls return `change(result, *arguments)`."""
     cpu = selection.load("cpu")
-    quantize = cpu.quantize
+    plan = getattr(cpu, planner)
 
-    def faulty(*arguments):
-        results = quantize(*arguments)
+    def faulty(*planned_for):
+        run = plan(*planned_for)
+        return lambda *arguments: change(run(*arguments), *arguments)
+
+    monkeypatch.setattr(cpu, planner, faulty)
+
+
+def test_one_wrong_code_is_caught(tmp_path, monkeypatch, capsys):
+    def flip(results, *_):
         results[0].data[7, 3] ^= 1
         return results
 
-    monkeypatch.setattr(cpu, "quantize", faulty)
+    spoil(monkeypatch, "plan_quantize", flip)
     status, report = verify(tmp_path, "--only", "quantize mxfp4 from bfloat16")
     assert (status, report["ok"]) == (1, False)
     assert "data differs in 1 of" in report["checks"][0]["detail"] and "FAILED" in capsys.readouterr().out
 
 
 def test_a_product_that_is_slightly_off_is_caught(tmp_path, monkeypatch):
-    cpu = selection.load("cpu")
-    product = cpu.grouped_matmul
-    monkeypatch.setattr(cpu, "grouped_matmul", lambda *arguments: product(*arguments) * 1.002)
+    spoil(monkeypatch, "plan_product", lambda y, a, b, groups: y if groups is None else y * 1.002)
     status, report = verify(tmp_path, "--only", "product MXFP4:")
     assert status == 1
     assert all((check["status"] == "passed") == ("dense" in check["name"]) for check in report["checks"])
 
 
 def test_a_gradient_that_is_rotated_back_and_slightly_off_is_caught(tmp_path, monkeypatch):
-    cpu = selection.load("cpu")
-    product = cpu.grouped_matmul
-    monkeypatch.setattr(
-        cpu, "grouped_matmul", lambda a, b, *rest: product(a, b, *rest) * {2: 1.03, 3: 1}[b.ndim]
-    )
+    spoil(monkeypatch, "plan_product", lambda y, a, b, groups: y * {2: 1.03, 3: 1}[b.ndim])
     status, report = verify(tmp_path, "--only", "project quartet, grouped")
     assert status == 1 and "dw differs" in report["checks"][0]["detail"]
 
