@@ -8,6 +8,7 @@ from mxarray.core.blocks import zero_past_groups
 from mxarray.core.groups import wrap_ends
 from mxarray.core.tensor import QuantizedTensor, evolve, map_parts, stored
 from mxarray.primitives.axes import as_matrices, swap_with_rows
+from mxarray.primitives.backends.base import Decode
 from mxarray.primitives.layouts import plain, row_major
 from mxarray.primitives.primitive import Context, Primitive, Tensors
 
@@ -15,6 +16,15 @@ from mxarray.primitives.primitive import Context, Primitive, Tensors
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     (values,) = _DEQUANTIZE(stored(q), dtype=dtype)
     return values.mT if q.transposed else values
+
+
+def plan(q: QuantizedTensor, dtype: torch.dtype) -> Decode | None:
+    """`dequantize` for plain memory of this signature, if the backend has a plan."""
+    source = stored(q)
+    if q.ndim < 2 or q._vectors or q.groups is not None or q.axis < -2:
+        return None
+    run = _DEQUANTIZE.context(source, dtype=dtype).backend.plan_dequantize(source, dtype)
+    return run if run is None or not q.transposed else lambda q: run(q.mT).mT
 
 
 def _decode(context: Context, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:

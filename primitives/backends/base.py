@@ -24,6 +24,7 @@ Multiply = Callable[[Operand, Operand, Groups | None], torch.Tensor]
 """A planned product."""
 
 
+Decode = Callable[[QuantizedTensor], torch.Tensor]
 Sort = Callable[[torch.Tensor], tuple[list[torch.Tensor], int]]
 Sum = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
@@ -132,6 +133,10 @@ class Backend(ABC):
         self, a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype
     ) -> Multiply | None:
         """The same for the `matmul` of two matrices without a bias, or with groups for `grouped_matmul`."""
+        return None
+
+    def plan_dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Decode | None:
+        """The same for `dequantize`."""
         return None
 
     def plan_sort(self, ids: torch.Tensor, count: int) -> Sort:

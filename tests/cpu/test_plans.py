@@ -164,3 +164,28 @@ def test_plans_keep_no_function_alive():
     del rule
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("format", [mx.mxfp8, mx.nvfp4], ids=str)
+@pytest.mark.parametrize("rows", [32 * 130, 32 * 130 + 1])
+def test_a_long_table_of_bands_is_written_on_each_run(format, rows):
+    x = varied(rows, 8)
+    with mx.backend("reference"):
+        expected = mx.quantize(x, format, -2)
+    assert_same_bytes(mx.quantize(x, format, -2), expected)
+
+
+def test_decoding_is_planned_once(monkeypatch):
+    asymmetric = mx.Quantizer(mx.per_axis(mx.int8), symmetric=False)
+    values = [
+        [view for q in (mx.quantize(x, mx.nvfp4), asymmetric(x)) for view in (q, q.mT)]
+        for x in (varied(2, 5, 48), varied(2, 5, 48).flip(1))
+    ]
+    with mx.backend("reference"):
+        expected = [mx.dequantize(q, torch.bfloat16) for q in values[1]]
+    for q in values[0]:
+        mx.dequantize(q, torch.bfloat16)
+    monkeypatch.delattr(selection, "select")
+    torch.testing.assert_close(
+        [mx.dequantize(q, torch.bfloat16) for q in values[1]], expected, rtol=0, atol=0
+    )

@@ -22,7 +22,7 @@ from mxarray.primitives import dequantize as dequantize_primitive
 from mxarray.primitives import given, plans
 from mxarray.primitives import quantize as quantize_primitive
 from mxarray.primitives.axes import smoothed
-from mxarray.primitives.backends.base import Quantize
+from mxarray.primitives.backends.base import Decode, Quantize
 from mxarray.primitives.fusion import fuses
 from mxarray.primitives.groups import groups_of_rows
 from mxarray.transforms.autograd import is_wanted
@@ -260,12 +260,24 @@ _quantize = custom_vjp(quantize_primitive.quantize, nondiff_argnums=(1, 2))
 _quantize.defvjp(_quantize_fwd, _quantize_bwd)
 
 
-@traceable
-def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The values of `q` in `dtype`, by default that of its source. Overflow saturates."""
+def _checked_dtype(q: QuantizedTensor, dtype: torch.dtype | None) -> torch.dtype:
     check_quantized("dequantize", q)
     dtype = q.dtype if dtype is None else dtype
     check_dtype("dequantize", "dtype", dtype)
+    return dtype
+
+
+def _plan_dequantize(q: QuantizedTensor, dtype: torch.dtype | None) -> Decode | None:
+    dtype = _checked_dtype(q, dtype)
+    return None if is_wanted(q) else dequantize_primitive.plan(q, dtype)
+
+
+@traceable
+def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The values of `q` in `dtype`, by default that of its source. Overflow saturates."""
+    if run := plans.eager(_plan_dequantize, (q,), dtype, q, dtype):
+        return run(q)
+    dtype = _checked_dtype(q, dtype)
     return _dequantize(q, dtype) if is_wanted(q) else dequantize_primitive.dequantize(q, dtype)
 
 

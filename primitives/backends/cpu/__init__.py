@@ -11,11 +11,12 @@ from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats.request import Request
 from mxarray.primitives import factors, plans
 from mxarray.primitives.backends import reference
-from mxarray.primitives.backends.base import Backend, Multiply
+from mxarray.primitives.backends.base import Backend, Decode, Multiply
 from mxarray.primitives.backends.cpu import (
     adamw,
     attention,
     clipping,
+    decode,
     products,
     quantize,
     refusals,
@@ -92,6 +93,9 @@ class Cpu(Backend):
 
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return routes.dequantize(q, dtype)
+
+    def plan_dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> Decode | None:
+        return decode.plan(q, dtype) if routes.is_general("dequantize", q) else None
 
     def plan_product(
         self, a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype

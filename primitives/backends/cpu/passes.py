@@ -1,6 +1,5 @@
 """Plans passes over the tiles of a float tensor, with several kernels on each tile while it is in cache."""
 
-import array
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -21,6 +20,7 @@ from mxarray.primitives.backends.cpu.kernels.tiles import LANES, PIECE, ScaleGri
 T = TypeVar("T")
 
 _TASK_BYTES = 128 << 10
+_MOST_KEPT_BANDS = 128
 
 SOURCE, GROUPS, DETAILS = map(Slot, range(3))
 """The inputs of a run: the tensor, its groups, and whatever else the steps need."""
@@ -101,16 +101,20 @@ class Passes(Script):
         """The address of the bands of this height, and their count. A scale row in no group has no rows."""
         rows = self.shape[-2]
         count = -(-rows // height) if self._split is None else rows // height + self._split.groups
-        if height not in self._bands and self._split is None:
-            table = array.array("q", bytes(16 * count))
-            table[0::2] = array.array("q", range(0, rows, height))
-            table[1::2] = array.array("q", [*range(height, rows, height), rows][:count])
-            self.keep(table)
-            self._bands[height] = table.buffer_info()[0]
-        elif height not in self._bands:
-            kernel = compiler.kernel(row_kernels.bands_source)
-            self._bands[height] = self._before(kernel, self.empty((count, 2), torch.int64), height)
+        if height not in self._bands:
+            self._bands[height] = self._new_bands(height, count)
         return self._bands[height], count
+
+    def _new_bands(self, height: int, count: int) -> int:
+        """A plan keeps only a short table. A kernel writes a longer one on each run, as for groups."""
+        rows = self.shape[-2]
+        if self._split is None and count <= _MOST_KEPT_BANDS:
+            edges = [edge for top in range(0, rows, height) for edge in (top, min(top + height, rows))]
+            return self.table(edges)
+        split = self._split or row_kernels.Split(self.table([rows]), 1, rows)
+        out = self.empty((rows // height + split.groups, 2), torch.int64)
+        self._setup.append((compiler.kernel(row_kernels.bands_source), (*split, out.word, height)))
+        return out.word
 
     def add_tiles(self, steps: Sequence[launch.Step], tiling: Tiling) -> None:
         tasks = math.prod(self.shape[:-2]) * tiling.band_count * tiling.strip_count

@@ -1,5 +1,6 @@
 """Buffers, launches and the Python between them, planned once and run many times."""
 
+import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -61,9 +62,10 @@ class Script:
     def tensor(self, compute: Callable[[Frame], torch.Tensor | None]) -> Slot:
         return self.value(compute, memory.address)
 
-    def keep(self, table: object) -> None:
-        """Hold something whose own address a kernel gets."""
-        self._tables.append(table)
+    def table(self, words: Sequence[int]) -> int:
+        """The address of constant int64 words."""
+        self._tables.append(table := array.array("q", words))
+        return table.buffer_info()[0]
 
     def add_job(self, job: Job) -> None:
         self._stages[-1][1].append(job)
