@@ -192,17 +192,14 @@ def test_kernels_compile_for_other_cpus(target, sizes):
             assert compiler.object_code(text, target)[:4] == b"\x7fELF"
 
 
-@pytest.mark.parametrize(("size", "is_unsigned"), [(64, True), (16, False)], ids=["as AVX-512", "as Arm"])
-def test_the_tiles_of_other_cpus_with_plain_instructions(size, is_unsigned, monkeypatch):
-    plain = compiler.host()._replace(cpu=f"plain {size}", features="")
-    monkeypatch.setattr(integers, "vector_bytes", lambda _: size)
+@pytest.mark.parametrize(("left", "right"), [PAIRS[4], PAIRS[2]], ids=["bytes", "words"])
+def test_the_tiles_of_avx512_vnni_with_plain_instructions(left, right, monkeypatch):
+    vnni = compiler.Target(_X86, "znver4", f"{_AVX2},+avx512bw,+avx512vnni")
+    _, packing = _packing(left, right, vnni)
+    monkeypatch.setattr(packed, "choose_packing", lambda *_: packing)
+    monkeypatch.setattr(packed, "_target", lambda: compiler.Target(_X86, "64 plain bytes", ""))
+    monkeypatch.setattr(integers, "vector_bytes", lambda _: 64)
     monkeypatch.setattr(integers, "register_count", lambda _: 32)
-    monkeypatch.setattr(integers, "takes_unsigned", lambda _: is_unsigned)
-    monkeypatch.setattr(packed, "_target", lambda: plain)
-    choose = packed.choose_packing.__wrapped__
-    monkeypatch.setattr(
-        packed, "choose_packing", lambda *a: choose(*a[:3], plain._replace(features="+dotprod"))
-    )
-    x, w = varied(37, 100), varied(100, 21)
+    x, w = varied(37, 100), varied(21, 100)
     x[3] *= 2.0**-130
-    assert_right(mx.quantize(x, mx.mxint8), mx.quantize(w, mx.mxfp4, -2))
+    assert_right(mx.quantize(x, left), mx.quantize(w, right).mT)

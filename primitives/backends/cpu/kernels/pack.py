@@ -93,12 +93,8 @@ class _Packer:
 
 
 def _plain_source(storage: Storage, packing: Packing, dtype: torch.dtype) -> str:
-    packer, size, scalar = (
-        _Packer(storage, packing, 8 * dtype.itemsize),
-        dtype.itemsize,
-        floats.bits_type(dtype),
-    )
-    k = packer.k
+    packer = _Packer(storage, packing, 8 * dtype.itemsize)
+    k, size, scalar = packer.k, dtype.itemsize, floats.bits_type(dtype)
     with packer.runs() as run:
         start, stride = k.variable(run.data), k.variable(packer.data.row_stride)
         lanes, depth, target = run.lanes.min(LANES), run.depth.min(RUN), run.strip + run.position * LINE
@@ -151,16 +147,8 @@ class _CodePacker(_Packer):
                 Strip(k, packing, w.strips + number * packing.strip_bytes, w.aside + number * size).reset()
         with self.runs() as run:
             staged = k.buffer(RUN * LANES)
-            quads.load(
-                k,
-                staged,
-                run.data,
-                self.data.row_stride,
-                self.bits,
-                self.storage.sums_rows,
-                run.lanes,
-                run.depth,
-            )
+            stride, sums_rows = self.data.row_stride, self.storage.sums_rows
+            quads.load(k, staged, run.data, stride, self.bits, sums_rows, run.lanes, run.depth)
             with k.loop(0, run.depth.min(RUN), packing.block) as first:
                 block = self._block(run, first, staged + first * LANES)
                 if packing.size == strips.FLOATS:
@@ -235,16 +223,16 @@ class _CodePacker(_Packer):
             unit, exceptions = self._fixed_point(block, lines)
         else:
             unit = k.constant(F32, self.whole.unit, LANES)
-            self._bytes(block, head) if packing.size == strips.BYTES else self._words(block, lines)
-        scale = block.scale * unit
-        k.store(head, scale)
+            if packing.size == strips.BYTES:
+                self._bytes(block, head)
+            else:
+                self._words(block, lines)
+        k.store(head, scale := block.scale * unit)
         if packing.is_exact:
             return
         strip, is_tiny = Strip(k, packing, run.strip, run.aside), scale.abs() < _SMALLEST_SCALE
-        is_extreme, needs_floats = (
-            is_tiny | ~(scale.abs() <= _LARGEST_SCALE),
-            k.variable(strip.entry_count > MOST),
-        )
+        is_extreme = is_tiny | ~(scale.abs() <= _LARGEST_SCALE)
+        needs_floats = k.variable(strip.entry_count > MOST)
         with k.when(is_extreme.bits().differs(0)):
             # Blocks of zeros have tiny scales, and are common.
             zero = k.constant(I8, packing.offset * self.is_left, LINE).view(I32)
