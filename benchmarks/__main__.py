@@ -41,7 +41,6 @@ if __name__ == "__main__":
         search.measure,
         nvfp4.measure,
         project.measure,
-        project.every_recipe,
         recipes.measure,
         adaptive.measure,
         decoding.measure,

@@ -65,12 +65,5 @@ def measure(options: harness.Options) -> harness.Report:
     return harness.Report("Forward and backward, against torch._grouped_mm", _HEADER, rows)
 
 
-def every_recipe(options: harness.Options) -> harness.Report:
-    case = CASES[0]._replace(target=1.6)
-    w = _weights(case, options)
-    rows = [_row(case._replace(recipe=name), w, options) for name in mx.recipes.__all__]
-    return harness.Report("Every built-in recipe, forward and backward", _HEADER, rows)
-
-
 if __name__ == "__main__":
-    harness.main(measure, every_recipe)
+    harness.main(measure)

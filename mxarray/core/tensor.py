@@ -1,7 +1,7 @@
 """The immutable quantized value."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
@@ -287,14 +287,6 @@ def evolve(q: QuantizedTensor, **changes: Any) -> QuantizedTensor:
     copy = object.__new__(QuantizedTensor)
     copy.__dict__.update(q.__dict__, **changes)
     return copy
-
-
-def signature(x: Operand) -> Hashable:
-    """All of an operand but its values, its device and the sizes of its groups."""
-    if isinstance(x, torch.Tensor):
-        return x.shape, x.stride(), x.dtype
-    parts = (x.data, x.scales, x.global_scale, x.zero_point, None if x.groups is None else x.groups.ends)
-    return settings(x), *[part if part is None else (part.shape, part.stride()) for part in parts]
 
 
 def link_of(q: QuantizedTensor) -> torch.Tensor:

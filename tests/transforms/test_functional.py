@@ -41,11 +41,13 @@ def test_a_quantized_variable_has_a_plain_gradient(stage):
 
     q, w, gain = encode(normal(2, 32)), normal(32, 3), normal(3)
     tree, plain = ({"q": x, "unused": x, "gain": gain} for x in (q, mx.dequantize(q)))
-    torch.testing.assert_close(stage(mx.grad(loss))(tree, w), mx.grad(loss)(plain, w))
-    torch.testing.assert_close(
+    # A quantized operand and a plain one go to different GEMMs, which add in different orders.
+    agree = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+    agree(stage(mx.grad(loss))(tree, w), mx.grad(loss)(plain, w))
+    agree(
         stage(lambda tree: mx.vjp(loss, tree, w)[1](torch.tensor(1.0)))(tree), mx.grad(loss, (0, 1))(plain, w)
     )
-    torch.testing.assert_close(mx.jvp(loss, (tree, w), (plain, w)), mx.jvp(loss, (plain, w), (plain, w)))
+    agree(mx.jvp(loss, (tree, w), (plain, w)), mx.jvp(loss, (plain, w), (plain, w)))
 
 
 def test_quantized_variables_under_vmap_and_a_second_derivative():

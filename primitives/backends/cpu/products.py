@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mxarray.core.groups import Groups, count_of
-from mxarray.core.tensor import Operand, QuantizedTensor, signature
+from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.primitives import factors, plans
 from mxarray.primitives.axes import as_one_matrix
 from mxarray.primitives.backends import reference
@@ -132,7 +132,7 @@ def _by_torch(a: Any, b: Any, _: Groups | None) -> torch.Tensor:
 def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> Multiply:
     """A product of matrices or of stacks, or either form of a grouped product, with its kernels chosen.
 
-    It serves all operands of the same `signature`, whatever their values, routing and number of threads.
+    It serves all operands of the same signature, whatever their values, routing and number of threads.
     It holds none of these operands' memory.
     """
     count = count_of(groups)
@@ -155,8 +155,8 @@ def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> M
 
 
 def _planned(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> torch.Tensor:
-    key = signature(a), signature(b), count_of(groups), dtype
-    return plans.find(plan, key, a, b, groups, dtype)(a, b, groups)
+    call = a, b, groups
+    return (plans.eager(plan, call, dtype, *call, dtype) or plan(*call, dtype))(*call)
 
 
 def grouped_matmul(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype) -> torch.Tensor:
