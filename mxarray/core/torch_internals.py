@@ -68,6 +68,11 @@ except AttributeError:
     empty_on_cpu = _public_empty_on_cpu
 
 
+def request_amx() -> bool:
+    """Ask the system to let this process use Intel's matrix unit. Its children inherit the answer."""
+    return torch.cpu._init_amx()
+
+
 def native_library() -> ctypes.CDLL:
     """Torch's extension module, through which the libraries that it links can be reached."""
     return ctypes.CDLL(torch._C.__file__)

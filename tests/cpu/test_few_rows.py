@@ -17,6 +17,7 @@ FORMATS += [mx.per_tensor(mx.e4m3), mx.per_block(mx.e4m3, (128, 128)), mx.Format
 @pytest.fixture(autouse=True)
 def without_pairs(monkeypatch):
     monkeypatch.setattr(few_methods, "most_bfloat16_tokens", lambda: 0)
+    monkeypatch.setattr(few_methods, "_suits_amx", lambda problem: False)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

@@ -37,6 +37,7 @@ storages = pytest.mark.parametrize("transposed", [False, True], ids=["stored KN"
 @pytest.fixture(autouse=True)
 def integers_only(monkeypatch):
     monkeypatch.setattr(few_methods, "most_bfloat16_tokens", lambda: 0)
+    monkeypatch.setattr(few_methods, "_suits_amx", lambda problem: False)
     monkeypatch.setattr(few_methods, "_float32", lambda problem: None)
 
 

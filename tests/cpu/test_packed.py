@@ -8,10 +8,11 @@ import torch
 import mxarray as mx
 from mxarray.core.groups import count_of
 from mxarray.core.tensor import evolve
-from mxarray.primitives.backends.cpu import packed, packed_operands
+from mxarray.primitives.backends.cpu import packed, packed_arithmetic, packed_operands
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.kernels import multiply, pack
 from mxarray.primitives.backends.cpu.kernels.strips import BYTES, FLOATS, WORDS
+from mxarray.primitives.backends.cpu.packed_arithmetic import InVectors, Tiling
 from tests.helpers import assert_equal, decoded, dirty_allocator, spans, varied
 
 COUNTS = [37, 0, 5, 151]
@@ -30,7 +31,7 @@ PAIRS = [
 
 def product(a, b, groups=None, dtype=torch.float32):
     dirty_allocator(4 * a.shape[-2] * b.shape[-1])
-    return packed.plan(a, b, count_of(groups), dtype)(a, b, groups)
+    return packed.plan(a, b, count_of(groups), dtype, InVectors)(a, b, groups)
 
 
 def operand(x, kind, axis, groups=None):
@@ -54,7 +55,7 @@ def exact_product(a, b, groups):
     return torch.cat([*parts, a.new_zeros(len(a) - sum(COUNTS), b.shape[-1])])
 
 
-def assert_right(a, b, groups=None, dtype=torch.float32):
+def assert_right(a, b, groups=None, dtype=torch.float32, product=product):
     """Within the rounding of float32 sums, with NaN and infinities in the same places."""
     found, left, right = product(a, b, groups, dtype).double(), decoded(a), decoded(b)
     exact, size = exact_product(left, right, groups), exact_product(left.abs(), right.abs(), groups)
@@ -145,7 +146,7 @@ def test_results_do_not_depend_on_threads_or_tiles(monkeypatch):
     a, b = mx.quantize(varied(200, 600), mx.mxfp8), mx.quantize(varied(4, 90, 600), mx.mxfp8).mT
     expected = product(a, b, GROUPS)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    monkeypatch.setattr(packed, "_TALLEST", 48)
+    monkeypatch.setattr(InVectors, "tiling", Tiling(48, 512, 16))
     assert_equal(product(a, b, GROUPS), expected)
 
 
@@ -155,7 +156,10 @@ def test_operands_that_need_the_general_product_are_declined():
     assert product(mx.quantize(x, mx.per_tensor(mx.e4m3), groups=other), w, GROUPS) is None
     assert product(torch._neg_view(x), w, GROUPS) is None
     assert (
-        packed.plan(x, mx.quantize(varied(4, 64, 20), mx.per_block(mx.e4m3, 6), -2), 4, torch.float32) is None
+        packed.plan(
+            x, mx.quantize(varied(4, 64, 20), mx.per_block(mx.e4m3, 6), -2), 4, torch.float32, InVectors
+        )
+        is None
     )
     q = mx.quantize(x, mx.mxfp8, groups=GROUPS)
     assert_right(evolve(q, groups=mx.Groups.from_counts(COUNTS)), w, GROUPS)
@@ -164,7 +168,7 @@ def test_operands_that_need_the_general_product_are_declined():
 def _packing(left, right, target):
     a, b = operand(varied(16, 128), left, -1), operand(varied(128, 16), right, -2)
     storages = packed_operands.source(a, -1, None).storage, packed_operands.source(b, -2, None).storage
-    return storages, packed.choose_packing(*storages, False, target)
+    return storages, packed_arithmetic.choose_packing(*storages, False, target)
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -196,8 +200,8 @@ def test_kernels_compile_for_other_cpus(target, sizes):
 def test_the_tiles_of_avx512_vnni_with_plain_instructions(left, right, monkeypatch):
     vnni = compiler.Target(_X86, "znver4", f"{_AVX2},+avx512bw,+avx512vnni")
     _, packing = _packing(left, right, vnni)
-    monkeypatch.setattr(packed, "choose_packing", lambda *_: packing)
-    monkeypatch.setattr(packed, "_target", lambda: compiler.Target(_X86, "64 plain bytes", ""))
+    monkeypatch.setattr(packed_arithmetic, "choose_packing", lambda *_: packing)
+    monkeypatch.setattr(packed_arithmetic, "_target", lambda: compiler.Target(_X86, "64 plain bytes", ""))
     monkeypatch.setattr(integers, "vector_bytes", lambda _: 64)
     monkeypatch.setattr(integers, "register_count", lambda _: 32)
     x, w = varied(37, 100), varied(21, 100)

@@ -17,7 +17,7 @@ COUNTS = [40, 0, 27]
 @pytest.fixture(params=["reference", "packed GEMM", "float32 GEMM", "narrow GEMM"], autouse=True)
 def kernels(request, monkeypatch):
     is_narrow = request.param == "narrow GEMM"
-    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: is_narrow)
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: is_narrow and not gemm.has_amx())
     monkeypatch.setattr(gemm, "has_int8_gemm", lambda: is_narrow and gemm.int8_gemm_is_exact())
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 1024)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)

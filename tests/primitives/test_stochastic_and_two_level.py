@@ -183,7 +183,7 @@ def test_each_group_is_quantized_as_if_alone(backend, format, axis, rule):
     "quantizer", [mx.Quantizer(mx.nvfp4), mx.Quantizer(mx.mxfp4, prescale=0.75)], ids=["nvfp4", "prescale"]
 )
 def test_products_apply_each_groups_global_scale(monkeypatch, narrow, quantizer):
-    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: narrow)
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: narrow and not gemm.has_amx())
     groups, x, w = mx.Groups.from_counts([20, 0, 19]), varied(40, 48).bfloat16(), varied(3, 48, 24).bfloat16()
     x[20:] *= 64
     columns = quantizer(x, -2, groups)

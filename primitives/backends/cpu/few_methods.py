@@ -44,8 +44,9 @@ class Method(NamedTuple):
     """Compiles them."""
 
 
-def _has_fast_gemm(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and gemm.has_bfloat16_gemm()
+def _suits_amx(problem: Problem) -> bool:
+    """Whether the general product is likely to run on the matrix unit, and so to win sooner."""
+    return gemm.has_amx() and problem.tokens not in (torch.float32, torch.float16)
 
 
 def _record(problem: Problem) -> digits.Record | None:
@@ -78,14 +79,14 @@ def _integers(problem: Problem) -> Method | None:
             integer_dot.MOST_TOKENS,
         )
 
-    return Method(_MOST_IN_BYTES if record.digits.length == 1 else _MOST_IN_WORDS, kernels)
+    in_words = 8 if _suits_amx(problem) else _MOST_IN_WORDS
+    return Method(_MOST_IN_BYTES if record.digits.length == 1 else in_words, kernels)
 
 
 @functools.cache
 def most_bfloat16_tokens() -> int:
-    """0 if this CPU cannot run that kernel."""
-    host = compiler.host()
-    return 0 if not host.has("avx512bf16") else 16 if host.has("amx-bf16") else MOST_TOKENS
+    """0 if this CPU cannot run that kernel. On one with AMX, another is faster at every count."""
+    return MOST_TOKENS if compiler.host().has("avx512bf16") and not gemm.has_amx() else 0
 
 
 def _fits_bfloat16(a: Operand, kind: tokens.Tokens) -> bool:
@@ -134,7 +135,8 @@ def _float32(problem: Problem) -> Method | None:
             few_rows.MOST_TOKENS,
         )
 
-    most = 6 if _has_fast_gemm(problem.dtype) else 10
+    has_fast_gemm = problem.dtype == torch.bfloat16 and gemm.has_bfloat16_gemm()
+    most = 4 if _suits_amx(problem) else 6 if has_fast_gemm else 10
     return Method(most, kernels) if spans_fit and is_short and length % chunk == 0 else None
 
 

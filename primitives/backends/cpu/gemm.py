@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from mxarray.core.torch_internals import int_mm
+from mxarray.core.torch_internals import int_mm, request_amx
 from mxarray.primitives import factors
 from mxarray.primitives.backends.cpu import memory
 from mxarray.primitives.backends.cpu.jit import compiler
@@ -20,8 +20,14 @@ def _has(*features: str) -> bool:
 
 
 @functools.cache
+def has_amx() -> bool:
+    return all(map(compiler.host().has, ("amx-bf16", "avx512bf16", "avx512vbmi"))) and request_amx()
+
+
+@functools.cache
 def has_bfloat16_gemm() -> bool:
-    return _has("avx512bf16", "amx-bf16")
+    """With AMX, torch's reads past the end of a row whose length is no multiple of 32, which spreads NaN."""
+    return _has("avx512bf16") and not has_amx()
 
 
 def int8_gemm_is_exact() -> bool:
@@ -39,7 +45,8 @@ def has_int8_gemm() -> bool:
 def is_fast(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether torch's own product beats widening the operands. For a few rows it does on any CPU."""
     few_rows = a.numel() <= 4 * a.shape[-1] * b.shape[:-2].numel()
-    return a.dtype == torch.float32 or (a.dtype == torch.bfloat16 and (few_rows or has_bfloat16_gemm()))
+    has_gemm = has_bfloat16_gemm() or (has_amx() and a.shape[-1] % 32 == 0)
+    return a.dtype == torch.float32 or (a.dtype == torch.bfloat16 and (few_rows or has_gemm))
 
 
 def torch_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
-"""A GEMM that decodes operands straight into the order of its micro-kernels, as integers if it can."""
+"""A GEMM that decodes operands straight into the order of its micro-kernels."""
 
 import array
-import functools
+import ctypes
 import itertools
 import math
 from collections.abc import Iterator
@@ -13,58 +13,29 @@ import torch
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.core.torch_internals import materialized
-from mxarray.formats import Element
 from mxarray.primitives import factors
 from mxarray.primitives.backends.cpu import memory, packed_operands
-from mxarray.primitives.backends.cpu.jit import compiler, integers
-from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.program import Job, Program, later
-from mxarray.primitives.backends.cpu.kernels import fixed_point, multiply, pack, strips
-from mxarray.primitives.backends.cpu.kernels.strips import LANES, RUN, Packing, Storage
+from mxarray.primitives.backends.cpu.kernels import pack, product_tiles
+from mxarray.primitives.backends.cpu.packed_arithmetic import Arithmetic
 from mxarray.primitives.backends.cpu.packed_operands import Source
 
-# The integer strips of the widest tile take half of a second-level cache of 512 KB.
-_TALLEST, _WIDEST = 1024, 512
 _PRODUCTS_PER_THREAD = 1 << 19
-_target = compiler.host
 
 
-def _suits_integers(element: Element) -> bool:
-    """The code zero pads ragged blocks."""
-    return element.value(0) == 0 and (strips.whole(element) is not None or fixed_point.takes(element))
-
-
-@functools.cache
-def choose_packing(a: Storage, b: Storage, is_exact: bool, target: Target) -> Packing | None:
-    """The narrowest arithmetic that is exact and that this CPU is faster at. None if exact sums have none."""
-    along = [x.along(spans) or 0 for x in (a, b) for spans in (x.spans, x.outer_spans) if spans]
-    block = math.gcd(RUN, *along)
-    in_floats = None if is_exact else Packing(strips.FLOATS, block)
-    if block < RUN // 2 or isinstance(a.format, torch.dtype) or isinstance(b.format, torch.dtype):
-        return in_floats
-    if not (_suits_integers(a.format.grid) and _suits_integers(b.format.grid)):
-        return in_floats
-    left, right = strips.whole(a.format.grid), strips.whole(b.format.grid)
-    if left and right and not (a.has_zero_point or b.has_zero_point):
-        fit_pairs = left.largest * right.largest * block // 2 < 2**15
-        if integers.has_vnni(target) or target.has("dotprod") or (target.has("avx2") and fit_pairs):
-            return Packing(strips.BYTES, block, is_exact, left.largest * integers.takes_unsigned(target))
-    # A 16-bit multiplication and its addition beat an FMA as one instruction, or with a third vector unit.
-    if is_exact or integers.has_vnni(target) or integers.vector_bytes(target) == 32:
-        return Packing(strips.WORDS, block, is_exact, bounds_norms=not (left or right))
-    return in_floats
-
-
-def _tile(height: int, width: int, count: int, threads: int, are_even: bool) -> tuple[int, int]:
+def _tile(
+    method: Arithmetic, height: int, width: int, count: int, threads: int, are_even: bool
+) -> tuple[int, int]:
     """The size of a tile, for `count` results of this mean size. Each tile packs its own operands."""
-    down, across = -(-height // _TALLEST), -(-width // _WIDEST)
-    while threads > 1 and max(height / down, width / across) > LANES:
+    tallest, widest, unit = method.tiling
+    down, across = -(-height // tallest), -(-width // widest)
+    while threads > 1 and max(height / down, width / across) > unit:
         tiles = count * down * across
         if tiles >= 6 * threads or (are_even and tiles % threads == 0):
             break
         down, across = (down + 1, across) if height / down > width / across else (down, across + 1)
-    tile_height = -(-height // (down * LANES)) * LANES if are_even or down > 1 else _TALLEST
-    return tile_height, -(-width // (across * LANES)) * LANES
+    tile_height = -(-height // (down * unit)) * unit if are_even or down > 1 else tallest
+    return tile_height, -(-width // (across * unit)) * unit
 
 
 class _Layout(NamedTuple):
@@ -94,9 +65,9 @@ class Product:
     """A planned `matmul` without bias, or a planned grouped product."""
 
     def __init__(
-        self, layout: _Layout, depth: int, dtype: torch.dtype, sources: list[Source], packing: Packing
+        self, layout: _Layout, depth: int, dtype: torch.dtype, sources: list[Source], method: Arithmetic
     ) -> None:
-        self.packing, self._dtype, self._depth, self._sources = packing, dtype, depth, sources
+        self.method, self._dtype, self._depth, self._sources = method, dtype, depth, sources
         self._layout = layout
         self._products = math.prod(layout.shape[-2:] if layout.splits_sums else layout.shape) * depth
         self._most_threads = self._products // _PRODUCTS_PER_THREAD + 1
@@ -106,7 +77,7 @@ class Product:
         self._programs: dict[int, tuple[Program, int]] = {}
 
     def _operand_words(self) -> Iterator[int]:
-        addresses = map(later, itertools.count(3))
+        addresses = map(later, itertools.count(4))
         for source in self._sources:
             for strides in source.strides:
                 yield from pack.Part(0, 0, 0) if strides is None else pack.Part(next(addresses), *strides)
@@ -114,18 +85,15 @@ class Product:
 
     def _program(self, threads: int) -> tuple[Program, int]:
         """With the bytes of scratch space that it needs. Kernels are only compiled once they are wanted."""
-        packing, layout, target = self.packing, self._layout, _target()
-        pack_left, pack_right = (
-            compiler.kernel(pack.source, source.storage, packing, side == 0 and packing.offset > 0, target)
-            for side, source in enumerate(self._sources)
-        )
+        method, layout, unit = self.method, self._layout, self.method.tiling.unit
+        pack_left, pack_right = (method.packer(x.storage, x is self._sources[0]) for x in self._sources)
         (height, width), count = layout.shape[-2:], len(layout.left_matrices)
         mean_height = -(-height // count) if layout.splits_rows else height
         are_even = count == 1 or not (layout.splits_rows or layout.splits_sums)
-        tile_height, tile_width = _tile(mean_height, width, count, threads, are_even)
-        tile_height = min(tile_height, -(-height // LANES) * LANES)
-        size = multiply.scratch_bytes(packing, tile_height, tile_width, self._depth)
-        arguments = multiply.Arguments(
+        tile_height, tile_width = _tile(method, mean_height, width, count, threads, are_even)
+        tile_height = min(tile_height, -(-height // unit) * unit)
+        size = method.scratch_bytes(tile_height, tile_width, self._depth)
+        arguments = product_tiles.Arguments(
             claimed=0,
             pack_left=pack_left,
             pack_right=pack_right,
@@ -143,14 +111,15 @@ class Product:
             tile_width=tile_width,
             scratch=later(2),
             scratch_bytes=size,
+            alarm=later(3),
         )
-        code = compiler.kernel(multiply.source, packing, self._dtype, target)
+        code = method.multiplier(self._dtype)
         job = Job([(code, (*arguments, *self._operand_words()))], threads, self._products)
         self._programs[threads] = result = Program([job]), size * threads
         return result
 
     def __call__(self, a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor | None:
-        """None if an operand has groups other than the product's, or memory that does not hold its values."""
+        """None if an operand has other groups, memory that does not hold its values, or unsuitable values."""
         ends = None if groups is None else materialized(groups.ends)
         for number in self._grouped:
             own = (a, b)[number].groups.ends  # type: ignore[union-attr]
@@ -162,12 +131,15 @@ class Product:
             return None
         threads = 1 if self._most_threads == 1 else min(self._most_threads, torch.get_num_threads())
         program, size = self._programs.get(threads) or self._program(threads)
-        out, scratch = self._allocate(), memory.workspace("packed", size)
-        program(out.data_ptr(), 0 if ends is None else ends.data_ptr(), scratch.data_ptr(), *addresses)
-        return out
+        out, scratch, alarm = self._allocate(), memory.workspace("packed", size), ctypes.c_bool()
+        of_ends = 0 if ends is None else ends.data_ptr()
+        program(out.data_ptr(), of_ends, scratch.data_ptr(), ctypes.addressof(alarm), *addresses)
+        return None if alarm.value else out
 
 
-def plan(a: Operand, b: Operand, count: int | None, dtype: torch.dtype) -> Product | None:
+def plan(
+    a: Operand, b: Operand, count: int | None, dtype: torch.dtype, kind: type[Arithmetic]
+) -> Product | None:
     """`count` is that of the groups. None for an empty product, and for blocks that do not suit strips."""
     shapes, by_group = (a.shape, b.shape), count is not None and b.ndim == 2
     if any(0 in shape for shape in shapes):
@@ -181,5 +153,5 @@ def plan(a: Operand, b: Operand, count: int | None, dtype: torch.dtype) -> Produ
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
         if depth * factors.largest_term(a, b) >= 2**31:
             return None
-    packing = choose_packing(left.storage, right.storage, is_exact, _target())
-    return None if packing is None else Product(_layout(*shapes, count), depth, dtype, [left, right], packing)
+    method = kind.choose(left.storage, right.storage, is_exact)
+    return None if method is None else Product(_layout(*shapes, count), depth, dtype, [left, right], method)

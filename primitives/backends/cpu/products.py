@@ -17,6 +17,7 @@ from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.kernels import strips
 from mxarray.primitives.backends.cpu.kernels.strips import Packing
+from mxarray.primitives.backends.cpu.packed_arithmetic import InAmx, InVectors
 from mxarray.primitives.backends.cpu.panels import Panels
 
 _PANEL_ELEMENTS = 1 << 21
@@ -115,7 +116,7 @@ def _torch_is_faster(a: Operand, b: Operand, count: int | None, dtype: torch.dty
         return False
     host, theirs = compiler.host(), _gemm_dtype(a, b, dtype, count is not None and b.ndim == 2)
     if theirs == torch.bfloat16:
-        return packing.size != strips.BYTES or host.has("amx-bf16")
+        return packing.size != strips.BYTES
     # Our float32 kernel matches a BLAS with AVX2. Elsewhere a BLAS may have wider tiles, or a matrix unit.
     return theirs == torch.int8 or (packing.size == strips.FLOATS and integers.vector_bytes(host) != 32)
 
@@ -140,10 +141,11 @@ def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> M
         return _by_torch
     has_weight = isinstance(b, QuantizedTensor) and (a.ndim, b.ndim) == (2, 2 if count is None else 3)
     few: Any = few_tokens.plan(a, b, dtype) if has_weight else None  # type: ignore[arg-type]
-    own = packed.plan(a, b, count, dtype)
-    if own is not None and _torch_is_faster(a, b, count, dtype, own.packing):
-        own = None
-    attempts = [attempt for attempt in (few, own) if attempt is not None]
+    in_amx = packed.plan(a, b, count, dtype, InAmx)
+    in_vectors: Any = packed.plan(a, b, count, dtype, InVectors)
+    if in_vectors is not None and _torch_is_faster(a, b, count, dtype, in_vectors.method.packing):
+        in_vectors = None
+    attempts = [attempt for attempt in (few, in_amx, in_vectors) if attempt is not None]
 
     def multiply(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
         for attempt in attempts:

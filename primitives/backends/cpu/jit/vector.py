@@ -215,6 +215,23 @@ class Value:
         name = "llvm.x86.avx2.permd" if self.lanes == 8 else "llvm.x86.avx512.permvar.hi.512"
         return self._new(call(self.builder, name, self.ir.type, self.ir, indices.ir))
 
+    def bytes_at(self, indices: "Value") -> "Value":
+        """`self[indices % lanes]`, for 64 or 128 bytes and 64 indices. It needs AVX-512 VBMI."""
+        if self.lanes == 64:
+            name, operands = "permvar.qi.512", [self, indices]
+        else:
+            name, operands = "vpermi2var.qi.512", [self.take(range(64)), indices, self.take(range(64, 128))]
+        return self._new(
+            call(self.builder, f"llvm.x86.avx512.{name}", indices.ir.type, *(v.ir for v in operands))
+        )
+
+    def to_bfloat16(self, second: "Value") -> "Value":
+        """The bits of 16 lanes and of the next 16, rounded to even. AVX-512 only; it flushes subnormals."""
+        name, result = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat16(), 32)
+        return self._new(
+            self.builder.bitcast(call(self.builder, name, result, second.ir, self.ir), vector_type(I16, 32))
+        )
+
     def opaque(self) -> "Value":
         """The same register. LLVM cannot merge the shuffles around it into slower ones. x86 only."""
         signature = ir.FunctionType(self.ir.type, [self.ir.type])

@@ -1,6 +1,6 @@
-"""The kernel of a packed product. A task is a thread, which claims tiles and packs their operands."""
+"""The kernel of a packed product in vector registers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -8,42 +8,16 @@ from mxarray.primitives.backends.cpu.jit import integers
 from mxarray.primitives.backends.cpu.jit.compiler import Target
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, I64, Value
-from mxarray.primitives.backends.cpu.kernels import exceptions, floats, pack, strips
+from mxarray.primitives.backends.cpu.kernels import exceptions, floats, strips
 from mxarray.primitives.backends.cpu.kernels.exceptions import Strip, aside_bytes
-from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, Packing, Window
+from mxarray.primitives.backends.cpu.kernels.product_tiles import Tile, Tiles
+from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, Packing
 
 BAND = 128
 """The rows of the left operand that are packed at a time. Stored as columns, they fill whole cache lines."""
 SQUARE = LANES * LINE
 """The bytes of the sums of one left and one right strip."""
 _UNROLL = 4
-
-
-class Arguments(NamedTuple):
-    """The arguments of the two packing kernels follow."""
-
-    claimed: Any
-    """Zero. The threads count the tiles here."""
-    pack_left: Any
-    pack_right: Any
-    out: Any
-    ends: Any
-    """int64, if the groups split an axis."""
-    left_matrices: Any
-    """int64: for each group, the number of the matrix that it multiplies."""
-    right_matrices: Any
-    group_count: Any
-    splits_rows: Any
-    """If not, each group has a result of its own."""
-    splits_sums: Any
-    height: Any
-    depth: Any
-    width: Any
-    tile_height: Any
-    tile_width: Any
-    scratch: Any
-    scratch_bytes: Any
-    """For each task."""
 
 
 def scratch_bytes(packing: Packing, height: int, width: int, depth: int) -> int:
@@ -159,86 +133,27 @@ class _Squares:
             )
 
 
-class _Tile(NamedTuple):
-    group: Value
-    group_start: Value
-    top: Value
-    height: Value
-    left: Value
-    width: Value
-    start: Value
-    depth: Value
-    out: Value
-    """The address of its first result."""
-
-
-class _Product:
+class _Product(Tiles):
     def __init__(self, packing: Packing, dtype: torch.dtype, target: Target) -> None:
-        self.k = k = Kernel()
-        self.packing, self.dtype, self.squares = packing, dtype, _Squares(k, packing, target)
-        self.g = g = k.arguments(Arguments)
-        self.stride = g.width * dtype.itemsize
-        count = (BAND + g.tile_width) // LANES
-        self.strips = g.scratch + k.task * g.scratch_bytes
-        self.aside = self.strips + count * packing.strip_bytes
+        super().__init__(dtype)
+        self.packing, self.squares = packing, _Squares(self.k, packing, target)
+        count = (BAND + self.g.tile_width) // LANES
+        self.aside = self.scratch + count * packing.strip_bytes
         self.sums = self.aside + count * aside_bytes(packing)
+        self.fill_all(LANES)
 
-    def source(self) -> str:
-        k, g = self.k, self.g
-        splits_rows, splits_sums = g.splits_rows.differs(0), g.splits_sums.differs(0)
-        one, across = k.constant(I64, 1), (g.width + g.tile_width - 1) // g.tile_width
-        mine, passed = k.variable(k.fetch_add(k.address, one)), k.variable(one * 0)
-        first = k.variable(one * 0)
-        # The rows past the last group are one more group, with nothing to sum.
-        with k.loop(0, g.group_count + g.splits_rows) as group:
-            end, is_live = k.variable(g.height), group < g.group_count
-            with k.when(is_live & (splits_rows | splits_sums)):
-                end.value = k.load(g.ends + group * 8, I64)
-            count = end.value - first.value
-            top, height = splits_rows.where(first.value, 0), splits_rows.where(count, g.height)
-            start, depth = (
-                splits_sums.where(first.value, 0),
-                splits_sums.where(count, is_live.where(g.depth, 0)),
-            )
-            out = g.out + splits_rows.where(top, group * g.height) * self.stride
-            down = (height + g.tile_height - 1) // g.tile_height
-            with k.repeat(lambda: mine.value < passed.value + down * across):
-                number, units = mine.value - passed.value, (height + LANES - 1) // LANES
-                row, stop = ((number // across + i) * units // down * LANES for i in range(2))
-                left = number % across * g.tile_width
-                corner = out + row * self.stride + left * self.dtype.itemsize
-                rows, columns = stop.min(height) - row, (g.width - left).min(g.tile_width)
-                self._fill(_Tile(group, first.value, top + row, rows, left, columns, start, depth, corner))
-                mine.value = k.fetch_add(k.address, one)
-            passed.value += down * across
-            first.value = end.value
-        return k.finish()
+    def _places(self, strip: Value | int) -> tuple[Value, Value]:
+        return self.scratch + strip * self.packing.strip_bytes, self.aside + strip * aside_bytes(self.packing)
 
-    def _pack(self, side: int, tile: _Tile, first: Value, lanes: Value, start: Value, depth: Value) -> None:
-        k, strip = self.k, side * BAND // LANES
-        matrix = k.load((self.g.right_matrices if side else self.g.left_matrices) + tile.group * 8, I64)
-        places = (
-            self.strips + strip * self.packing.strip_bytes,
-            self.aside + strip * aside_bytes(self.packing),
-        )
-        window = Window(*places, matrix, tile.group, tile.group_start, first, lanes, start, depth)
-        address = k.buffer(8 * len(window))
-        for word, value in enumerate(window):
-            k.store(address + 8 * word, value)
-        arguments = k.address + 8 * (len(Arguments._fields) + side * pack.ARGUMENT_COUNT)
-        k.call_kernel(self.g.pack_right if side else self.g.pack_left, arguments, address)
-
-    def _fill(self, tile: _Tile) -> None:
+    def fill(self, tile: Tile) -> None:
         k, packing = self.k, self.packing
-        with k.when(tile.depth.equals(0)), k.loop(0, tile.height) as row:
-            k.clear(tile.out + row * self.stride, tile.width * self.dtype.itemsize)
         with k.loop(0, tile.depth, packing.depth) as done:
             depth = (tile.depth - done).min(packing.depth)
             sums, step = k.variable(self.sums), (tile.depth > packing.depth).to(I64) * SQUARE
-            self._pack(1, tile, tile.left, tile.width, tile.start + done, depth)
+            self.pack(1, tile, self._places(BAND // LANES), k.constant(I64, 0), tile.width, done, depth)
             with k.loop(0, tile.height, BAND) as band:
                 rows = (tile.height - band).min(BAND)
-                self._pack(0, tile, tile.top + band, rows, tile.start + done, depth)
+                self.pack(0, tile, self._places(0), band, rows, done, depth)
                 with k.loop(0, rows, LANES) as row, k.loop(0, tile.width, LANES) as column:
                     out = tile.out + (band + row) * self.stride + column * self.dtype.itemsize
                     is_last = done + depth >= tile.depth
@@ -248,17 +163,14 @@ class _Product:
                         k.prefetch(out + line * self.stride + LANES * self.dtype.itemsize - 1)
                     with k.when(done.equals(0)):
                         k.store(sums.value, k.constant(I8, 0, SQUARE))
-                    numbers = row // LANES, (BAND + column) // LANES
-                    left, right = (self.strips + number * packing.strip_bytes for number in numbers)
+                    places = self._places(row // LANES), self._places((BAND + column) // LANES)
+                    (left, _), (right, _) = places
                     if packing.size == strips.FLOATS:
                         self.squares.add_floats(sums.value, left, right, rows - row, depth)
                     elif packing.is_exact:
                         self.squares.add_integers(sums.value, left, right, rows - row, depth)
                     else:
-                        a, b = (
-                            Strip(k, packing, start, self.aside + number * aside_bytes(packing))
-                            for start, number in zip((left, right), numbers, strict=True)
-                        )
+                        a, b = (Strip(k, packing, *each) for each in places)
                         self.squares.add_with_exceptions(sums.value, a, b, rows - row, depth)
                     with k.when(is_last):
                         self._write(
@@ -283,4 +195,4 @@ class _Product:
 
 
 def source(packing: Packing, dtype: torch.dtype, target: Target) -> str:
-    return _Product(packing, dtype, target).source()
+    return _Product(packing, dtype, target).k.finish()

@@ -34,7 +34,7 @@ ARGUMENT_COUNT = 4 * len(Part._fields) + 1
 """The four parts, and the bytes from one tile of a row to the next."""
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Up to `RUN` positions of one strip."""
 
     strip: Value
@@ -49,16 +49,18 @@ class _Run(NamedTuple):
     data: Value
 
 
-class _Packer:
-    def __init__(self, storage: Storage, packing: Packing, bits: int) -> None:
+class Packer:
+    """The start of a packing kernel, whose strips have these sizes."""
+
+    def __init__(self, storage: Storage, bits: int, strip_bytes: int, aside_bytes: int) -> None:
         self.k = k = Kernel()
-        self.storage, self.packing, self.bits = storage, packing, bits
+        self.storage, self.bits, self._sizes = storage, bits, (strip_bytes, aside_bytes)
         self.data, self.scales, self.global_scales, self.zero_points = (k.arguments(Part) for _ in range(4))
         self.tile_stride = k.argument()
         self.window = Window(*(k.load(k.task + 8 * word, I64) for word in range(len(Window._fields))))
 
     @contextmanager
-    def runs(self) -> Iterator[_Run]:
+    def runs(self) -> Iterator[Run]:
         """Loop over the window in the order of memory, and fetch the next stored rows meanwhile."""
         k, w, sums_rows = self.k, self.window, self.storage.sums_rows
         (rows, height), (columns, width) = [(w.depth, RUN), (w.lanes, LANES)][:: 1 if sums_rows else -1]
@@ -81,9 +83,9 @@ class _Packer:
                 for offset in range(0, width * self.bits // 8, LINE):
                     k.prefetch(ahead + number * stride + offset)
             position, lane = (row, column) if sums_rows else (column, row)
-            yield _Run(
-                w.strips + lane // LANES * self.packing.strip_bytes,
-                w.aside + lane // LANES * aside_bytes(self.packing),
+            yield Run(
+                w.strips + lane // LANES * self._sizes[0],
+                w.aside + lane // LANES * self._sizes[1],
                 w.first_lane + lane,
                 w.lanes - lane,
                 position,
@@ -91,29 +93,36 @@ class _Packer:
                 data,
             )
 
+    def padded(self, run: Run, is_short: Value) -> tuple[Value, Value]:
+        """The address and row stride of a run of plain values, or of a copy with zeros if it `is_short`."""
+        k, size = self.k, self.bits // 8
+        start, stride = k.variable(run.data), k.variable(self.data.row_stride)
+        lanes, depth = run.lanes.min(LANES), run.depth.min(RUN)
+        rows, columns, width = (depth, lanes, LANES) if self.storage.sums_rows else (lanes, depth, RUN)
+        with k.when(is_short):
+            copy = k.buffer(RUN * LANES * size)
+            k.clear(copy, k.constant(I64, RUN * LANES * size))
+            with k.loop(0, rows) as row:
+                values = k.load(run.data + row * stride.value, I8, width * size, columns * size)
+                k.store(copy + row * width * size, values)
+            start.value, stride.value = copy, k.constant(I64, width * size)
+        return start.value, stride.value
+
 
 def _plain_source(storage: Storage, packing: Packing, dtype: torch.dtype) -> str:
-    packer = _Packer(storage, packing, 8 * dtype.itemsize)
+    packer = Packer(storage, 8 * dtype.itemsize, packing.strip_bytes, 0)
     k, size, scalar = packer.k, dtype.itemsize, floats.bits_type(dtype)
     with packer.runs() as run:
-        start, stride = k.variable(run.data), k.variable(packer.data.row_stride)
-        lanes, depth, target = run.lanes.min(LANES), run.depth.min(RUN), run.strip + run.position * LINE
-        rows, columns, width = (depth, lanes, LANES) if storage.sums_rows else (lanes, depth, RUN)
-        with k.when(lanes < LANES if storage.sums_rows else (lanes < LANES) | (depth < RUN)):
-            padded = k.buffer(RUN * LANES * size)
-            k.clear(padded, k.constant(I64, RUN * LANES * size))
-            with k.loop(0, rows) as row:
-                values = k.load(run.data + row * stride.value, scalar, width, columns * size)
-                k.store(padded + row * width * size, values)
-            start.value, stride.value = padded, k.constant(I64, width * size)
+        depth, target, is_narrow = run.depth.min(RUN), run.strip + run.position * LINE, run.lanes < LANES
+        start, stride = packer.padded(run, is_narrow if storage.sums_rows else is_narrow | (depth < RUN))
         if storage.sums_rows:
             with k.loop(0, depth) as row:
-                values = k.load(start.value + row * stride.value, scalar, LANES)
+                values = k.load(start + row * stride, scalar, LANES)
                 k.store(target + row * LINE, floats.widen(values, dtype))
         else:
             with k.loop(0, depth, 16 // size) as column:
-                first = start.value + column * size
-                pieces = quads.row_pieces(lambda row: k.load(first + row * stride.value, I8, 16))
+                first = start + column * size
+                pieces = quads.row_pieces(lambda row: k.load(first + row * stride, I8, 16))
                 lines = quads.transposed(pieces)
                 if size == 2:
                     lines = [half.to(I16) for line in lines for half in (line, line >> 16)]
@@ -122,46 +131,29 @@ def _plain_source(storage: Storage, packing: Packing, dtype: torch.dtype) -> str
     return k.finish()
 
 
-class _Block(NamedTuple):
-    """The values of a run that have one scale in each lane."""
+class CodeReader(Packer):
+    def __init__(self, storage: Storage, format: Format, strip_bytes: int, aside_bytes: int) -> None:
+        super().__init__(storage, format.element.storage_bits, strip_bytes, aside_bytes)
+        self.format = format
 
-    quads: Value
-    scale: Value
-    zero_point: Value | None
-    position: Value
-    depth: Value
+    def staged(self, run: Run) -> Value:
+        """The address of the run's codes, as `quads.load` writes them."""
+        staged, stride = self.k.buffer(RUN * LANES), self.data.row_stride
+        quads.load(self.k, staged, run.data, stride, self.bits, self.storage.sums_rows, run.lanes, run.depth)
+        return staged
 
+    def scales_at(self, run: Run, position: Value) -> tuple[Value, Value | None]:
+        """Each lane's scale and global scale."""
+        spans, outer = self.storage.spans, self.storage.outer_spans
+        assert spans is not None
+        stored = self._read(self.scales, scales.stored_type(self.format), spans, run, position)
+        of_tensor = None if outer is None else self._read(self.global_scales, F32, outer, run, position)
+        return scales.value(self.k, stored, self.format), of_tensor
 
-class _CodePacker(_Packer):
-    def __init__(
-        self, storage: Storage, packing: Packing, format: Format, is_left: bool, target: Target
-    ) -> None:
-        super().__init__(storage, packing, format.element.storage_bits)
-        self.format, self.element, self.is_left, self.target = format, format.grid, is_left, target
-        self.whole = strips.whole(self.element)
-
-    def source(self) -> str:
-        k, w, packing = self.k, self.window, self.packing
-        if size := aside_bytes(packing):
-            with k.loop(0, (w.lanes + LANES - 1) // LANES) as number:
-                Strip(k, packing, w.strips + number * packing.strip_bytes, w.aside + number * size).reset()
-        with self.runs() as run:
-            staged = k.buffer(RUN * LANES)
-            stride, sums_rows = self.data.row_stride, self.storage.sums_rows
-            quads.load(k, staged, run.data, stride, self.bits, sums_rows, run.lanes, run.depth)
-            with k.loop(0, run.depth.min(RUN), packing.block) as first:
-                block = self._block(run, first, staged + first * LANES)
-                if packing.size == strips.FLOATS:
-                    with k.loop(0, block.depth, 4) as quad:
-                        for index in (quad + number for number in range(4)):
-                            k.store(run.strip + (block.position + index) * LINE, self._exact(block, index))
-                else:
-                    self._pack_integers(run, block)
-        return k.finish()
-
-    def _read(self, part: Part, scalar: Type, spans: Spans, run: _Run, position: Value) -> Value:
-        """What covers each lane at this position. Lanes past the window get something valid."""
+    def _read(self, part: Part, scalar: Type, spans: Spans, run: Run, position: Value) -> Value:
+        """What covers each lane at this position of the strip. Lanes past the window get something valid."""
         k, w, size, sums_rows = self.k, self.window, width_of(scalar) // 8, self.storage.sums_rows
+        position += w.start
 
         def address(lane: Value) -> Value:
             row, column = (position, lane) if sums_rows else (lane, position)
@@ -191,19 +183,50 @@ class _CodePacker(_Packer):
             result.value = k.load(found, scalar, LANES)
         return result.value
 
-    def _block(self, run: _Run, first: Value, staged: Value) -> _Block:
-        storage, position = self.storage, self.window.start + run.position + first
+
+class _Block(NamedTuple):
+    """The values of a run that have one scale in each lane."""
+
+    quads: Value
+    scale: Value
+    zero_point: Value | None
+    position: Value
+    depth: Value
+
+
+class _CodePacker(CodeReader):
+    def __init__(
+        self, storage: Storage, packing: Packing, format: Format, is_left: bool, target: Target
+    ) -> None:
+        super().__init__(storage, format, packing.strip_bytes, aside_bytes(packing))
+        self.packing, self.element, self.is_left, self.target = packing, format.grid, is_left, target
+        self.whole = strips.whole(self.element)
+
+    def source(self) -> str:
+        k, w, packing = self.k, self.window, self.packing
+        if size := aside_bytes(packing):
+            with k.loop(0, (w.lanes + LANES - 1) // LANES) as number:
+                Strip(k, packing, w.strips + number * packing.strip_bytes, w.aside + number * size).reset()
+        with self.runs() as run:
+            staged = self.staged(run)
+            with k.loop(0, run.depth.min(RUN), packing.block) as first:
+                block = self._block(run, first, staged + first * LANES)
+                if packing.size == strips.FLOATS:
+                    with k.loop(0, block.depth, 4) as quad:
+                        for index in (quad + number for number in range(4)):
+                            k.store(run.strip + (block.position + index) * LINE, self._exact(block, index))
+                else:
+                    self._pack_integers(run, block)
+        return k.finish()
+
+    def _block(self, run: Run, first: Value, staged: Value) -> _Block:
+        storage, position, zero_point = self.storage, run.position + first, None
         assert storage.spans is not None
-        stored = self._read(self.scales, scales.stored_type(self.format), storage.spans, run, position)
-        scale, zero_point = scales.value(self.k, stored, self.format), None
-        if storage.outer_spans is not None:
-            outer = self._read(self.global_scales, F32, storage.outer_spans, run, position)
-            scale = decode.two_scales(scale, outer)
+        scale, outer = self.scales_at(run, position)
+        scale = scale if outer is None else decode.two_scales(scale, outer)
         if storage.has_zero_point:
             zero_point = self._read(self.zero_points, I8, storage.spans, run, position)
-        return _Block(
-            staged, scale, zero_point, run.position + first, (run.depth - first).min(self.packing.block)
-        )
+        return _Block(staged, scale, zero_point, position, (run.depth - first).min(self.packing.block))
 
     def _exact(self, block: _Block, index: Value) -> Value:
         """The values that `dequantize` gives at one position of a block."""
@@ -215,7 +238,7 @@ class _CodePacker(_Packer):
             elements, elements * block.scale, self.element, torch.finfo(torch.float32).max
         )
 
-    def _pack_integers(self, run: _Run, block: _Block) -> None:
+    def _pack_integers(self, run: Run, block: _Block) -> None:
         k, packing = self.k, self.packing
         head = run.strip + LINE + block.position // packing.block * packing.block_bytes
         lines, exceptions = head + packing.block_head, k.constant(I64, 0)

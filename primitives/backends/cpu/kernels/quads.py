@@ -13,7 +13,7 @@ def joined(pieces: Sequence[Value]) -> Value:
     return joined(pieces[:half]).joined(joined(pieces[half:])) if half else pieces[0]
 
 
-def _zipped(a: Value, b: Value, run: int = 1) -> list[Value]:
+def zipped(a: Value, b: Value, run: int = 1) -> list[Value]:
     """The low halves of each 16 bytes of two vectors, `run` lanes of each in turn, and the high halves."""
     lanes, part = a.lanes or 0, 128 // width_of(a.scalar)
     halves = []
@@ -23,7 +23,7 @@ def _zipped(a: Value, b: Value, run: int = 1) -> list[Value]:
     return halves
 
 
-def _interleaved(a: Value, b: Value) -> Value:
+def interleaved(a: Value, b: Value) -> Value:
     lanes = a.lanes or 0
     return a.take([i + side for i in range(lanes) for side in (0, lanes)], b)
 
@@ -36,7 +36,7 @@ def row_pieces(load: Callable[[int], Value]) -> list[Value]:
 def transposed(pieces: Sequence[Value]) -> list[Value]:
     """Four lines, of which the first has the first four bytes of each row."""
     a, b, c, d = (piece.view(I32) for piece in pieces)
-    return [line for pair in zip(_zipped(a, b), _zipped(c, d), strict=True) for line in _zipped(*pair, 2)]
+    return [line for pair in zip(zipped(a, b), zipped(c, d), strict=True) for line in zipped(*pair, 2)]
 
 
 def _nibbles(packed: Value) -> tuple[Value, Value]:
@@ -50,7 +50,7 @@ def _from_rows(k: Kernel, start: Value, stride: Value | int, bits: int) -> list[
         for first in range(0, RUN * bits // 8, 16)
     ]
     if bits == 4:
-        parts = [list(part) for part in zip(*(_zipped(*_nibbles(piece)) for piece in parts[0]), strict=True)]
+        parts = [list(part) for part in zip(*(zipped(*_nibbles(piece)) for piece in parts[0]), strict=True)]
     return [line for part in parts for line in transposed(part)]
 
 
@@ -61,12 +61,12 @@ def _from_columns(k: Kernel, start: Value, stride: Value | int, bits: int) -> li
         rows = [k.load(start + (first + row) * stride, I8, LANES * bits // 8) for row in range(16)]
         if bits == 4:
             for a, b, c, d in (rows[row : row + 4] for row in range(0, 16, 4)):
-                packed = _interleaved(_interleaved(a, b).view(I16), _interleaved(c, d).view(I16)).view(I8)
-                lines.append(_interleaved(*(half.view(I32) for half in _nibbles(packed))))
+                packed = interleaved(interleaved(a, b).view(I16), interleaved(c, d).view(I16)).view(I8)
+                lines.append(interleaved(*(half.view(I32) for half in _nibbles(packed))))
             continue
         a, b, c, d = row_pieces(rows.__getitem__)
-        pairs = zip(_zipped(a, b), _zipped(c, d), strict=True)
-        quarters = [quarter for low, high in pairs for quarter in _zipped(low.view(I16), high.view(I16))]
+        pairs = zip(zipped(a, b), zipped(c, d), strict=True)
+        quarters = [quarter for low, high in pairs for quarter in zipped(low.view(I16), high.view(I16))]
         lines += [joined([q.take(range(8 * line, 8 * line + 8)) for q in quarters]) for line in range(4)]
     return lines
 
