@@ -1,4 +1,4 @@
-"""A few tokens an expert, with weights far larger than the cache, against torch's unquantized products."""
+"""A few tokens per expert, with weights far larger than the cache, against torch's unquantized products."""
 
 import functools
 import itertools
@@ -50,7 +50,7 @@ def measure(options: harness.Options) -> harness.Report:
         ratios = map(harness.at_least, [seconds[best] / time for time in ours], _TARGETS.values())
         rows.append([str(tokens), stored, f"{harness.milliseconds(seconds[best])}, {best}", *ratios])
     title = f"{experts} experts of {size}x{size}: speed-up over the fastest unquantized product"
-    return harness.Report(title, ["tokens an expert", "stored", "unquantized", *map(str, _TARGETS)], rows)
+    return harness.Report(title, ["tokens per expert", "stored", "unquantized", *map(str, _TARGETS)], rows)
 
 
 if __name__ == "__main__":

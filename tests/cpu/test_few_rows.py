@@ -1,4 +1,4 @@
-"""The kernel for a few tokens an expert."""
+"""The kernel for a few tokens per expert."""
 
 import pytest
 import torch
