@@ -12,6 +12,7 @@ from mxarray.core import packing, row_indices
 from mxarray.core.geometry import WHOLE, Extent, Geometry
 from mxarray.core.groups import Groups
 from mxarray.core.row_indices import Slots, scale_index
+from mxarray.core.torch_internals import is_concrete
 
 _Reduce = Callable[[torch.Tensor, int], torch.Tensor]
 
@@ -22,6 +23,13 @@ def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
         return x
     past = row_indices.rows_past(groups, x.shape[-2])
     return torch.where(past.view(*past.shape[:-2], *[1] * (x.ndim - past.ndim), *past.shape[-2:]), 0, x)
+
+
+def within_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
+    """`zero_past_groups`, or `x` itself where the host can see that the groups hold every row."""
+    if groups is not None and x.is_cpu and not torch.compiler.is_compiling() and is_concrete(groups.ends):
+        groups = None if groups.ends.ndim == 1 and groups.ends[-1:].tolist() == [x.shape[-2]] else groups
+    return zero_past_groups(x, groups)
 
 
 def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from mxarray.core.blocks import zero_past_groups
+from mxarray.core.blocks import within_groups
 from mxarray.core.errors import check_choice, check_dtype, check_float_tensor, describe, negative_axis
 from mxarray.core.geometry import Geometry
 from mxarray.core.groups import Groups
@@ -253,7 +253,7 @@ def _quantize_fwd(
 def _quantize_bwd(
     groups: Groups | None, _: object, __: None, cotangents: list[torch.Tensor]
 ) -> tuple[torch.Tensor]:
-    return (zero_past_groups(sum(cotangents[1:], cotangents[0]), groups),)
+    return (within_groups(sum(cotangents[1:], cotangents[0]), groups),)
 
 
 _quantize = custom_vjp(quantize_primitive.quantize, nondiff_argnums=(1, 2))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core.blocks import zero_past_groups
+from mxarray.core.blocks import within_groups
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import QuantizedTensor
 from mxarray.formats import Request
@@ -76,7 +76,7 @@ def _backward(
         else:
             found = gradients(x, q, cotangent, wanted)
     if needs[0] and not clips:
-        return zero_past_groups(cotangent, groups), found
+        return within_groups(cotangent, groups), found
     return found.pop("x", None), found
 
 
