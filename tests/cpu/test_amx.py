@@ -100,8 +100,8 @@ def test_every_finite_code_keeps_its_value(format):
 
 
 @pytest.mark.parametrize("kind", [pair[0] for pair in PAIRS[:6]], ids=str)
-@pytest.mark.parametrize("size", [2.0**-120, 2.0**100, math.nan])
-def test_extreme_values_go_to_other_arithmetic(kind, size):
+@pytest.mark.parametrize("size", [2.0**40, 2.0**100, math.nan])
+def test_huge_values_go_to_other_arithmetic(kind, size):
     x, w = varied(70, 100), varied(50, 100)
     x *= size if kind == mx.nvfp4 else 1
     x[40] *= 1 if kind == mx.nvfp4 else size
@@ -112,12 +112,15 @@ def test_extreme_values_go_to_other_arithmetic(kind, size):
 
 
 @pytest.mark.parametrize("kind", [pair[0] for pair in PAIRS[:6]], ids=str)
-def test_zeros_of_either_sign_do_not_count_as_extreme(kind):
-    x, b = varied(70, 300), mx.quantize(varied(50, 300), mx.mxfp4).mT
-    x[3] *= 0
-    x[20, :128] *= 0
-    for each in (x, x * 0):
-        assert_right(operand(each, kind, -1), b, product=in_amx)
+@pytest.mark.parametrize("size", [0, 2.0**-100, 2.0**-130])
+def test_tiny_values_are_not_flushed(kind, size):
+    x, w = varied(70, 300), varied(50, 300)
+    x[3], x[20, :128], w[7] = x[3] * size, x[20, :128] * size, w[7] * 2.0**-30
+    for each in (x, varied(70, 300) * size):
+        a, b = operand(each, kind, -1), mx.quantize(w, mx.mxfp4)
+        assert_right(a, b.mT, product=in_amx)
+        assert_right(b, a.mT, product=in_amx)
+        assert_equal(in_amx(a, b.mT, dtype=torch.bfloat16), in_amx(a, b.mT).bfloat16())
 
 
 def test_codes_that_are_not_finite():

@@ -99,7 +99,7 @@ class InVectors(NamedTuple):
 
 
 class InAmx(NamedTuple):
-    """bfloat16, in Intel's matrix unit. It gives up on values that the unit could flush to zero."""
+    """bfloat16, in Intel's matrix unit. It gives up on huge values."""
 
     span: int
     """The positions that are summed before they are scaled, or 0 for all."""

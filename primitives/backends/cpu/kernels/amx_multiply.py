@@ -2,11 +2,12 @@
 
 import torch
 
+from mxarray.formats.scaling import TINY
 from mxarray.primitives.backends.cpu.jit import amx
 from mxarray.primitives.backends.cpu.jit.amx import TILE_BYTES
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I64, Number, Value
 from mxarray.primitives.backends.cpu.kernels import floats
-from mxarray.primitives.backends.cpu.kernels.amx_strips import DEPTH, SCALES, STRIP_BYTES
+from mxarray.primitives.backends.cpu.kernels.amx_strips import DEPTH, GAIN, SCALES, STRIP_BYTES
 from mxarray.primitives.backends.cpu.kernels.product_tiles import Tile, Tiles
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, RUN
 
@@ -108,6 +109,15 @@ class _Product(Tiles):
                         total, found = (k.load(each + place, F32, LANES) for each in (sums, part))
                         k.store(sums + place, total.plus_product(found * factor, of_column))
 
+    def _narrow(self, low: Value, high: Value) -> Value:
+        k, both = self.k, low.joined(high)
+        if self.dtype != torch.bfloat16:
+            return floats.narrow(both, self.dtype)
+        result = k.variable(low.to_bfloat16(high))
+        with k.when(((both.abs() < TINY) & both.differs(0)).bits().differs(0)):
+            result.value = floats.narrow(both, self.dtype, any_nan=True)
+        return result.value
+
     def _write(self, out: Value, sums: Value, left: Value, right: Value, height: Value, width: Value) -> None:
         k, dtype = self.k, self.dtype
         columns = [k.load(right + column * STRIP_BYTES + SCALES, F32, LANES) for column in range(2)]
@@ -118,11 +128,7 @@ class _Product(Tiles):
                 if not self.span:
                     factor = k.load(left + row // LANES * STRIP_BYTES + SCALES + row % LANES * 4, F32)
                     low, high = low * factor * columns[0], high * factor * columns[1]
-                values = (
-                    low.to_bfloat16(high)
-                    if dtype == torch.bfloat16
-                    else floats.narrow(low.joined(high), dtype)
-                )
+                values = self._narrow(low * GAIN**-2, high * GAIN**-2)
                 k.store(out + row * self.stride, values, None if is_whole else width * dtype.itemsize)
 
 

@@ -6,27 +6,28 @@ the right operand has a line for each pair of positions, and one of the left ope
 A scale goes into the values where they stay exact. Any other is kept apart, and multiplies the sums.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 
 import torch
 
 from mxarray.formats import Element, Format
 from mxarray.formats.element import significant_bits
+from mxarray.formats.scaling import TINY
 from mxarray.primitives.backends.cpu.jit.amx import TILE_BYTES
 from mxarray.primitives.backends.cpu.jit.kernel import Kernel
 from mxarray.primitives.backends.cpu.jit.vector import F32, I8, I16, I32, Value
-from mxarray.primitives.backends.cpu.kernels import decode, pack, quads
+from mxarray.primitives.backends.cpu.kernels import decode, floats, pack, quads
 from mxarray.primitives.backends.cpu.kernels.strips import LANES, LINE, RUN, Storage
 
 DEPTH = 512
 """The positions that a strip holds. Two strips stay in the first-level cache."""
 SCALES = DEPTH // RUN * TILE_BYTES
 STRIP_BYTES = SCALES + (DEPTH // RUN + 1) * LINE
-# The unit flushes subnormals. Between these sizes no product is one, and no sum overflows before its scales.
-_SMALLEST, _LARGEST = decode.SMALLEST_SAFE, 2.0**48
+GAIN = 2.0**24
+"""On each operand. The unit flushes subnormals, and with it those are too small for float32 as well."""
+# Up to this size, no sum of fewer than 2**19 terms overflows.
+_LARGEST = 2.0**30
 
 
 def _sizes(element: Element) -> list[float]:
@@ -41,7 +42,7 @@ def span_apart(storage: Storage) -> int | None:
     sizes = _sizes(format.grid)
     if storage.has_zero_point or format.grid.value(0) != 0 or significant_bits(format.grid) > 8:
         return None
-    if min(sizes) < _SMALLEST or max(sizes) > _LARGEST or (storage.along(spans) or 0) % (RUN // 2):
+    if min(sizes) < TINY or max(sizes) > _LARGEST or (storage.along(spans) or 0) % (RUN // 2):
         return None
     apart = (None if format.fits_bfloat16 else spans, storage.outer_spans)
     span = math.gcd(*(storage.along(each) or 0 for each in apart if each))
@@ -63,26 +64,29 @@ def _raise_alarm(packer: pack.Packer, condition: Value) -> None:
         packer.k.store(packer.window.aside, packer.k.constant(I8, 1))
 
 
-def _bits(number: float) -> int:
-    return int(torch.tensor(number, dtype=torch.bfloat16, device="cpu").view(torch.int16))
+def _times(pairs: Value, factor: Value | float) -> Value:
+    """The products must be exact in bfloat16."""
+    even, odd = ((half.view(F32) * factor).view(I32) for half in (pairs << 16, pairs & -(1 << 16)))
+    result: Value = even >> 16 | odd & -(1 << 16)
+    return result
 
 
 def _plain_source(storage: Storage, is_left: bool) -> str:
     packer = pack.Packer(storage, 16, STRIP_BYTES, 0)
     k, height, width = packer.k, *((RUN, LANES) if storage.sums_rows else (LANES, RUN))
-    least, most = (k.variable(k.constant(I16, start, RUN)) for start in (0x7FFF, 0))
+    most = k.variable(k.constant(I16, 0, RUN))
     with packer.runs() as run:
         tile = run.strip + run.position // RUN * TILE_BYTES
         start, stride = packer.padded(run, (run.lanes < LANES) | (run.depth < RUN))
         rows = [k.load(start + row * stride, I16, width) for row in range(height)]
         lines = list(map(quads.interleaved, rows[::2], rows[1::2])) if storage.sums_rows else rows
         for number, line in enumerate(lines):
-            k.store(tile + number * LINE, line)
-            least.value, most.value = least.value.min(line - 1 & 0x7FFF), most.value.max(line & 0x7FFF)
+            k.store(tile + number * LINE, _times(line.view(I32), GAIN))
+            most.value = most.value.max(line & 0x7FFF)
         if storage.sums_rows == is_left:
             _transpose(k, tile)
         k.store(run.strip + SCALES + run.position // RUN * LINE, k.constant(F32, 1, LANES))
-    _raise_alarm(packer, ~((least.value >= _bits(_SMALLEST) - 1) & (most.value <= _bits(_LARGEST))).all())
+    _raise_alarm(packer, ~(floats.widen(most.value, torch.bfloat16) <= _LARGEST).all())
     return k.finish()
 
 
@@ -90,7 +94,7 @@ class _CodePacker(pack.CodeReader):
     def __init__(self, storage: Storage, format: Format, is_left: bool) -> None:
         super().__init__(storage, format, STRIP_BYTES, 0)
         self.is_left, element = is_left, format.grid
-        values = [element.value(code % (1 << element.bits)) for code in range(256)]
+        values = [element.value(code % (1 << element.bits)) * GAIN for code in range(256)]
         self.table = torch.tensor(values, device="cpu").bfloat16().view(torch.int16).tolist()
         pairs = zip(values, values[128:], strict=False)
         self.has_sign_bit = all(a == -b or (math.isnan(a) and math.isnan(b)) for a, b in pairs)
@@ -106,7 +110,7 @@ class _CodePacker(pack.CodeReader):
         return among(0, 128) if self.has_sign_bit else (codes < 0).where(among(128, 128), among(0, 128))
 
     def _lines(self, quad: Value) -> list[Value]:
-        """The bare elements of four positions, as two lines of pairs."""
+        """The elements of four positions without their scales, as two lines of pairs."""
         order = [
             f + 4 * lane + half + i
             for f in range(0, LINE, 16)
@@ -120,31 +124,20 @@ class _CodePacker(pack.CodeReader):
             high |= codes & 0x80
         return [line.view(I32) for line in quads.zipped(low, high)]
 
-    def _is_safe(self, scale: Value) -> Value:
-        sizes = _sizes(self.format.grid)
-        return (scale.abs() >= _SMALLEST / min(sizes)) & (scale.abs() <= _LARGEST / max(sizes))
-
     def _pack_block(self, run: pack.Run, first: int, staged: Value, tile: Value) -> Value:
         """Gives the scale that is kept apart."""
         k, folds = self.k, self.format.fits_bfloat16
         scale, outer = self.scales_at(run, run.position + first)
         total = scale if outer is None else decode.two_scales(scale, outer)
-        is_safe = self._is_safe(total) & self._is_safe(scale if folds else total)
-        found = [staged + (first + position) * LANES for position in range(0, self.block, 4)]
-        with k.when(~is_safe.all()):
-            # Blocks of zeros have tiny scales, and are common.
-            lines = (line for quad in found for line in self._lines(k.load(quad, I8, LINE)))
-            is_empty = (functools.reduce(operator.or_, lines) & 0x7FFF7FFF).equals(0)
-            is_harmless = (is_empty & (total.abs() <= _LARGEST) & (scale.abs() <= _LARGEST)) | scale.equals(0)
-            _raise_alarm(self, ~(is_safe | is_harmless).all())
-        factor = is_safe.where(scale, 0)
-        lines = (line for quad in found for line in self._lines(k.load(quad, I8, LINE)))
-        for number, line in enumerate(lines, first // 2):
-            if folds:
-                even, odd = ((half.view(F32) * factor).view(I32) for half in (line << 16, line & -(1 << 16)))
-                line = even >> 16 | odd
-            k.store(tile + number * LINE, line)
-        return total if not folds else k.constant(F32, 1, LANES) if outer is None else outer
+        apart = total if not folds else k.constant(F32, 1, LANES) if outer is None else outer
+        limit = _LARGEST / max(_sizes(self.format.grid))
+        _raise_alarm(
+            self, ~((scale.abs() <= limit) & (total.abs() <= limit) & (apart.abs() <= _LARGEST)).all()
+        )
+        found = (k.load(staged + place * LANES, I8, LINE) for place in range(first, first + self.block, 4))
+        for number, line in enumerate((line for quad in found for line in self._lines(quad)), first // 2):
+            k.store(tile + number * LINE, _times(line, scale) if folds else line)
+        return apart
 
     def source(self) -> str:
         k = self.k
