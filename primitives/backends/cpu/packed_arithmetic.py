@@ -116,7 +116,7 @@ class InAmx(NamedTuple):
     @property
     def tiling(self) -> Tiling:
         """The strips of the widest tile take half of a second-level cache of 2 MB."""
-        return Tiling(1024, 1024, amx_multiply.SIDE)
+        return Tiling(2048, 1024, amx_multiply.SIDE)
 
     def packer(self, storage: Storage, is_left: bool) -> int:
         return compiler.kernel(amx_strips.source, storage, is_left)

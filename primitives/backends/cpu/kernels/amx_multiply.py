@@ -64,11 +64,11 @@ class _Product(Tiles):
             offset = position * (TILE_BYTES // RUN)
             for line in range(0, _SQUARE * RUN // DEPTH, LINE):
                 k.prefetch(self.ahead + position * (_SQUARE // DEPTH) + line)
-            for row in range(strips):
-                unit.load(_LEFT + row, left + row * STRIP_BYTES + offset)
-                for column in range(2):
-                    if row == 0:
-                        unit.stream(_RIGHT + column, right + column * STRIP_BYTES + offset)
+            for column in range(2):  # the right tiles come from further away, so they are asked for first
+                unit.stream(_RIGHT + column, right + column * STRIP_BYTES + offset)
+                for row in range(strips):
+                    if column == 0:
+                        unit.load(_LEFT + row, left + row * STRIP_BYTES + offset)
                     unit.add_product(2 * row + column, _LEFT + row, _RIGHT + column)
 
     def _add(
