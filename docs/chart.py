@@ -8,7 +8,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _PAGE = Path(__file__).with_name("performance.md")
-_TICKS = [0.25, 0.5, 1, 2, 4]
+_TICKS = [0.25, 0.5, 1, 2, 4, 8]
+_COLUMNS = [(3, -0.25, "tab:blue"), (4, 0.0, "tab:orange"), (5, 0.25, "tab:green")]
 
 
 def _table() -> list[list[str]]:
@@ -23,10 +24,10 @@ def _numbers(cell: str) -> list[float]:
 
 def chart() -> Figure:
     header, _, *rows = _table()
-    figure = Figure(figsize=(9, 1.2 + 0.36 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, row in enumerate(rows):
-        for column, shift, colour in ((3, -0.17, "tab:blue"), (4, 0.17, "tab:orange")):
+        for column, shift, colour in _COLUMNS:
             ends, label = _numbers(row[column]), None if y else header[column]
             axes.plot(
                 ends, [y + shift] * len(ends), "o-", color=colour, linewidth=4, markersize=4, label=label
@@ -37,7 +38,7 @@ def chart() -> Figure:
     axes.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
     axes.minorticks_off()
     axes.grid(color="0.9")
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    figure.legend(loc="outside upper right", ncols=4, frameon=False)
     return figure
 
 
