@@ -89,6 +89,13 @@ def assert_product(actual, exact, size, terms):
     assert (excess <= 0).all(), f"{excess.max()} more than the bound"
 
 
+def bfloat16_gemm_is_sound():
+    """With AMX, torch's reads into the next row. The cpu backend avoids it there, and so must a test."""
+    x = torch.ones(70, 33, dtype=torch.bfloat16)
+    x[1::2] = math.nan
+    return bool((x @ x.new_ones(33, 40))[::2].isfinite().all())
+
+
 def spans(counts):
     """The rows of each group, as slices."""
     return [slice(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(counts)])]

@@ -6,11 +6,12 @@ import torch
 import mxarray as mx
 from mxarray.primitives import plans
 from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed, products
+from tests.helpers import bfloat16_gemm_is_sound
 
 
 @pytest.fixture(params=[False, True], ids=["float32 GEMM", "bfloat16 GEMM"], autouse=True)
 def small_panels(request, monkeypatch):
-    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: request.param and not gemm.has_amx())
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: request.param and bfloat16_gemm_is_sound())
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 4096)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 0)

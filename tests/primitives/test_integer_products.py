@@ -8,7 +8,7 @@ import torch
 import mxarray as mx
 from mxarray.primitives import plans
 from mxarray.primitives.backends.cpu import gemm, packed, products
-from tests.helpers import assert_equal, decoded, spans, varied
+from tests.helpers import assert_equal, bfloat16_gemm_is_sound, decoded, spans, varied
 
 AXIS, TENSOR = mx.per_axis(mx.int8), mx.per_tensor(mx.int8)
 COUNTS = [40, 0, 27]
@@ -17,7 +17,7 @@ COUNTS = [40, 0, 27]
 @pytest.fixture(params=["reference", "packed GEMM", "float32 GEMM", "narrow GEMM"], autouse=True)
 def kernels(request, monkeypatch):
     is_narrow = request.param == "narrow GEMM"
-    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: is_narrow and not gemm.has_amx())
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: is_narrow and bfloat16_gemm_is_sound())
     monkeypatch.setattr(gemm, "has_int8_gemm", lambda: is_narrow and gemm.int8_gemm_is_exact())
     monkeypatch.setattr(products, "_PANEL_ELEMENTS", 1024)
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)

@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 import mxarray as mx
 from mxarray.primitives.backends.cpu import gemm
-from tests.helpers import DTYPES, PRESETS, assert_equal, assert_same_bytes, decoded, spans, varied
+from tests.helpers import (
+    DTYPES,
+    PRESETS,
+    assert_equal,
+    assert_same_bytes,
+    bfloat16_gemm_is_sound,
+    decoded,
+    spans,
+    varied,
+)
 from tests.transforms.helpers import counting_jit, jit, pull, same
 
 KEY = mx.random.key(0)
@@ -183,7 +192,7 @@ def test_each_group_is_quantized_as_if_alone(backend, format, axis, rule):
     "quantizer", [mx.Quantizer(mx.nvfp4), mx.Quantizer(mx.mxfp4, prescale=0.75)], ids=["nvfp4", "prescale"]
 )
 def test_products_apply_each_groups_global_scale(monkeypatch, narrow, quantizer):
-    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: narrow and not gemm.has_amx())
+    monkeypatch.setattr(gemm, "has_bfloat16_gemm", lambda: narrow and bfloat16_gemm_is_sound())
     groups, x, w = mx.Groups.from_counts([20, 0, 19]), varied(40, 48).bfloat16(), varied(3, 48, 24).bfloat16()
     x[20:] *= 64
     columns = quantizer(x, -2, groups)
