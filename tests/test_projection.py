@@ -125,11 +125,12 @@ def test_six_different_quantizers(counts):
 @on_each_backend
 @dense_and_grouped
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_transposed_view_gives_the_same_bits(counts, dtype):
+def test_a_transposed_view_gives_the_same_bits(counts, dtype, backend):
     x, w, dy = operands(counts, dtype, dtype)
     view = w.mT.contiguous().mT
     results = step(x, view, dy, counts)
-    same(results, step(x, w, dy, counts))
+    # The reference leaves the order of a sum to the BLAS, which may choose it by the strides.
+    (torch.testing.assert_close if backend == "reference" else same)(results, step(x, w, dy, counts))
     assert results[2].stride() == view.stride()
 
 
