@@ -6,12 +6,17 @@ import pytest
 import torch
 
 import mxarray as mx
-from mxarray.core.groups import count_of
-from mxarray.primitives.backends.cpu import gemm, packed, packed_operands, products
+from mxarray.primitives.backends.cpu import gemm, packed_operands, products
 from mxarray.primitives.backends.cpu.jit import compiler
 from mxarray.primitives.backends.cpu.kernels import amx_multiply, amx_strips
 from mxarray.primitives.backends.cpu.packed_arithmetic import InAmx, Tiling
-from tests.cpu.test_packed import GROUPS, assert_right, both_orders, operand
+from tests.cpu.test_packed import (
+    assert_every_form,
+    assert_right,
+    assert_same_in_other_tiles,
+    operand,
+    product,
+)
 from tests.helpers import assert_equal, decoded, dirty_allocator, varied
 
 # With the positions that are summed before they are scaled.
@@ -29,13 +34,11 @@ _XEON = compiler.Target("x86_64-unknown-linux-gnu", "sapphirerapids", "")
 
 def in_amx(a, b, groups=None, dtype=torch.float32):
     """None if the unit gave up."""
-    dirty_allocator(4 * a.shape[-2] * b.shape[-1])
-    if gemm.has_amx():
-        return packed.plan(a, b, count_of(groups), dtype, InAmx)(a, b, groups)
-    return general(a, b, groups, dtype)
+    return product(a, b, groups, dtype, InAmx) if gemm.has_amx() else general(a, b, groups, dtype)
 
 
 def general(a, b, groups=None, dtype=torch.float32):
+    dirty_allocator(4 * a.shape[-2] * b.shape[-1])
     return products.plan(a, b, groups, dtype)(a, b, groups)
 
 
@@ -46,11 +49,7 @@ def storages(left, right):
 
 @pytest.mark.parametrize(("left", "right", "span"), PAIRS, ids=str)
 def test_every_form_with_ragged_edges(left, right, span):
-    x, w, dy = varied(200, 589), varied(4, 589, 37), varied(200, 37)
-    for b in both_orders(w, right, -2):
-        assert_right(operand(x, left, -1, GROUPS), b, GROUPS, product=in_amx)
-    assert_right(operand(x, left, -2, GROUPS).mT, operand(dy, right, -2, GROUPS), GROUPS, product=in_amx)
-    assert_right(operand(x.T, left, -2).mT, operand(w[0], right, -2), product=in_amx)
+    assert_every_form(left, right, in_amx)
 
 
 @pytest.mark.parametrize(("left", "right", "span"), PAIRS, ids=str)
@@ -138,8 +137,4 @@ def test_nan_stays_in_its_row(kind):
 
 
 def test_results_do_not_depend_on_threads_or_tiles(monkeypatch):
-    a, b = mx.quantize(varied(200, 600), mx.mxfp8), mx.quantize(varied(4, 90, 600), mx.mxfp8).mT
-    expected = in_amx(a, b, GROUPS)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    monkeypatch.setattr(InAmx, "tiling", Tiling(64, 32, 32))
-    assert_equal(in_amx(a, b, GROUPS), expected)
+    assert_same_in_other_tiles(in_amx, InAmx, Tiling(64, 32, 32), monkeypatch)

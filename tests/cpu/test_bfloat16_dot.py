@@ -48,7 +48,7 @@ def runnable(monkeypatch):
 @pytest.fixture
 def alone(runnable, monkeypatch):
     monkeypatch.delattr(products, "Panels")
-    monkeypatch.setattr(products.packed, "plan", lambda *_: None)
+    monkeypatch.setattr(products.packed, "plan", lambda *_: [])
     monkeypatch.setattr(few_methods, "_float32", lambda problem: None)
 
 

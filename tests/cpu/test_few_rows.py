@@ -24,7 +24,7 @@ def without_pairs(monkeypatch):
 @pytest.mark.parametrize("transposed", [False, True], ids=["stored KN", "stored NK"])
 def test_a_few_tokens_need_no_panel(monkeypatch, format, transposed):
     monkeypatch.delattr(products, "Panels")
-    monkeypatch.setattr(products.packed, "plan", lambda *_: None)
+    monkeypatch.setattr(products.packed, "plan", lambda *_: [])
     k, n = (320, 75) if transposed else (75, 1088)
     x, w = varied(20, k), varied(6, k, n)
     x[-1] = torch.nan

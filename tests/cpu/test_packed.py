@@ -29,9 +29,10 @@ PAIRS = [
 ]
 
 
-def product(a, b, groups=None, dtype=torch.float32):
+def product(a, b, groups=None, dtype=torch.float32, kind=InVectors):
     dirty_allocator(4 * a.shape[-2] * b.shape[-1])
-    return packed.plan(a, b, count_of(groups), dtype, InVectors)(a, b, groups)
+    (planned,) = (each for each in packed.plan(a, b, count_of(groups), dtype) if type(each.method) is kind)
+    return planned(a, b, groups)
 
 
 def operand(x, kind, axis, groups=None):
@@ -65,13 +66,25 @@ def assert_right(a, b, groups=None, dtype=torch.float32, product=product):
     assert ((found - exact).abs() <= bound)[finite].all()
 
 
-@pytest.mark.parametrize(("left", "right"), PAIRS, ids=str)
-def test_every_form_with_ragged_edges(left, right):
+def assert_every_form(left, right, product):
     x, w, dy = varied(200, 589), varied(4, 589, 37), varied(200, 37)
     for b in both_orders(w, right, -2):
-        assert_right(operand(x, left, -1, GROUPS), b, GROUPS)
-    assert_right(operand(x, left, -2, GROUPS).mT, operand(dy, right, -2, GROUPS), GROUPS)
-    assert_right(operand(x.T, left, -2).mT, operand(w[0], right, -2))
+        assert_right(operand(x, left, -1, GROUPS), b, GROUPS, product=product)
+    assert_right(operand(x, left, -2, GROUPS).mT, operand(dy, right, -2, GROUPS), GROUPS, product=product)
+    assert_right(operand(x.T, left, -2).mT, operand(w[0], right, -2), product=product)
+
+
+def assert_same_in_other_tiles(product, kind, tiling, monkeypatch):
+    a, b = mx.quantize(varied(200, 600), mx.mxfp8), mx.quantize(varied(4, 90, 600), mx.mxfp8).mT
+    expected = product(a, b, GROUPS)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    monkeypatch.setattr(kind, "tiling", tiling)
+    assert_equal(product(a, b, GROUPS), expected)
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS, ids=str)
+def test_every_form_with_ragged_edges(left, right):
+    assert_every_form(left, right, product)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -143,11 +156,7 @@ def test_codes_that_are_not_finite():
 
 
 def test_results_do_not_depend_on_threads_or_tiles(monkeypatch):
-    a, b = mx.quantize(varied(200, 600), mx.mxfp8), mx.quantize(varied(4, 90, 600), mx.mxfp8).mT
-    expected = product(a, b, GROUPS)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    monkeypatch.setattr(InVectors, "tiling", Tiling(48, 512, 16))
-    assert_equal(product(a, b, GROUPS), expected)
+    assert_same_in_other_tiles(product, InVectors, Tiling(48, 512, 16), monkeypatch)
 
 
 def test_operands_that_need_the_general_product_are_declined():
@@ -156,10 +165,7 @@ def test_operands_that_need_the_general_product_are_declined():
     assert product(mx.quantize(x, mx.per_tensor(mx.e4m3), groups=other), w, GROUPS) is None
     assert product(torch._neg_view(x), w, GROUPS) is None
     assert (
-        packed.plan(
-            x, mx.quantize(varied(4, 64, 20), mx.per_block(mx.e4m3, 6), -2), 4, torch.float32, InVectors
-        )
-        is None
+        packed.plan(x, mx.quantize(varied(4, 64, 20), mx.per_block(mx.e4m3, 6), -2), 4, torch.float32) == []
     )
     q = mx.quantize(x, mx.mxfp8, groups=GROUPS)
     assert_right(evolve(q, groups=mx.Groups.from_counts(COUNTS)), w, GROUPS)

@@ -16,7 +16,7 @@ def small_panels(request, monkeypatch):
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 0)
     monkeypatch.setattr(few_tokens, "plan", lambda *_: None)
-    monkeypatch.setattr(packed, "plan", lambda *_: None)
+    monkeypatch.setattr(packed, "plan", lambda *_: [])
     plans.clear()
     yield
     plans.clear()

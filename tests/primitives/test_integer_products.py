@@ -23,7 +23,7 @@ def kernels(request, monkeypatch):
     monkeypatch.setattr(products, "_NARROWEST_PANEL", 32)
     monkeypatch.setattr(products, "_SMALL_MATRIX", 64)
     if request.param != "packed GEMM":
-        monkeypatch.setattr(packed, "plan", lambda *_: None)
+        monkeypatch.setattr(packed, "plan", lambda *_: [])
     plans.clear()
     with mx.backend("reference" if request.param == "reference" else "cpu"):
         yield

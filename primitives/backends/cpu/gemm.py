@@ -15,8 +15,8 @@ Scales = tuple[torch.Tensor, torch.Tensor]
 """Contiguous float32, one for each row and one for each column."""
 
 
-def _has(*features: str) -> bool:
-    return bool(torch.backends.mkldnn.is_available()) and any(map(compiler.host().has, features))
+def _has(feature: str) -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and compiler.host().has(feature)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from mxarray.primitives import factors
 from mxarray.primitives.backends.cpu import memory, packed_operands
 from mxarray.primitives.backends.cpu.jit.program import Job, Program, later
 from mxarray.primitives.backends.cpu.kernels import pack, product_tiles
-from mxarray.primitives.backends.cpu.packed_arithmetic import Arithmetic
+from mxarray.primitives.backends.cpu.packed_arithmetic import Arithmetic, for_operands
 from mxarray.primitives.backends.cpu.packed_operands import Source
 
 _PRODUCTS_PER_THREAD = 1 << 19
@@ -86,7 +86,7 @@ class Product:
     def _program(self, threads: int) -> tuple[Program, int]:
         """With the bytes of scratch space that it needs. Kernels are only compiled once they are wanted."""
         method, layout, unit = self.method, self._layout, self.method.tiling.unit
-        pack_left, pack_right = (method.packer(x.storage, x is self._sources[0]) for x in self._sources)
+        pack_left, pack_right = (method.packer(x.storage, side == 0) for side, x in enumerate(self._sources))
         (height, width), count = layout.shape[-2:], len(layout.left_matrices)
         mean_height = -(-height // count) if layout.splits_rows else height
         are_even = count == 1 or not (layout.splits_rows or layout.splits_sums)
@@ -137,21 +137,19 @@ class Product:
         return None if alarm.value else out
 
 
-def plan(
-    a: Operand, b: Operand, count: int | None, dtype: torch.dtype, kind: type[Arithmetic]
-) -> Product | None:
-    """`count` is that of the groups. None for an empty product, and for blocks that do not suit strips."""
+def plan(a: Operand, b: Operand, count: int | None, dtype: torch.dtype) -> list[Product]:
+    """The fastest first. `count` is that of the groups. An empty product gets none, as do awkward blocks."""
     shapes, by_group = (a.shape, b.shape), count is not None and b.ndim == 2
     if any(0 in shape for shape in shapes):
-        return None
+        return []
     left = packed_operands.source(a, -1, None if count is None else -1 if by_group else -2)
     right = packed_operands.source(b, -2, -2 if by_group else None)
     if left is None or right is None:
-        return None
+        return []
     depth = shapes[0][-1]
     if is_exact := factors.are_integers(a, b, by_group):
         assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
         if depth * factors.largest_term(a, b) >= 2**31:
-            return None
-    method = kind.choose(left.storage, right.storage, is_exact)
-    return None if method is None else Product(_layout(*shapes, count), depth, dtype, [left, right], method)
+            return []
+    layout, methods = _layout(*shapes, count), for_operands(left.storage, right.storage, is_exact)
+    return [Product(layout, depth, dtype, [left, right], method) for method in methods]

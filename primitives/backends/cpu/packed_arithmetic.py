@@ -30,10 +30,6 @@ class Tiling(NamedTuple):
 
 
 class Arithmetic(Protocol):
-    @classmethod
-    def choose(cls, a: Storage, b: Storage, is_exact: bool) -> "Arithmetic | None":
-        """`is_exact` asks for one integer sum for each result."""
-
     @property
     def tiling(self) -> Tiling: ...
 
@@ -126,3 +122,9 @@ class InAmx(NamedTuple):
 
     def scratch_bytes(self, height: int, width: int, depth: int) -> int:
         return amx_multiply.scratch_bytes(height, width, depth)
+
+
+def for_operands(a: Storage, b: Storage, is_exact: bool) -> list[Arithmetic]:
+    """The fastest first. `is_exact` asks for one integer sum for each result."""
+    methods = InAmx.choose(a, b, is_exact), InVectors.choose(a, b, is_exact)
+    return [method for method in methods if method is not None]

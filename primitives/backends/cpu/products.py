@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from mxarray.primitives.backends.cpu import few_tokens, gemm, memory, packed
 from mxarray.primitives.backends.cpu.jit import compiler, integers
 from mxarray.primitives.backends.cpu.kernels import strips
 from mxarray.primitives.backends.cpu.kernels.strips import Packing
-from mxarray.primitives.backends.cpu.packed_arithmetic import InAmx, InVectors
+from mxarray.primitives.backends.cpu.packed_arithmetic import InVectors
 from mxarray.primitives.backends.cpu.panels import Panels
 
 _PANEL_ELEMENTS = 1 << 21
@@ -141,11 +141,11 @@ def plan(a: Operand, b: Operand, groups: Groups | None, dtype: torch.dtype) -> M
         return _by_torch
     has_weight = isinstance(b, QuantizedTensor) and (a.ndim, b.ndim) == (2, 2 if count is None else 3)
     few: Any = few_tokens.plan(a, b, dtype) if has_weight else None  # type: ignore[arg-type]
-    in_amx = packed.plan(a, b, count, dtype, InAmx)
-    in_vectors: Any = packed.plan(a, b, count, dtype, InVectors)
-    if in_vectors is not None and _torch_is_faster(a, b, count, dtype, in_vectors.method.packing):
-        in_vectors = None
-    attempts = [attempt for attempt in (few, in_amx, in_vectors) if attempt is not None]
+    attempts: list[Callable[..., torch.Tensor | None]] = [] if few is None else [few]
+    for product in packed.plan(a, b, count, dtype):
+        method = product.method
+        if not (isinstance(method, InVectors) and _torch_is_faster(a, b, count, dtype, method.packing)):
+            attempts.append(product)
 
     def multiply(a: Operand, b: Operand, groups: Groups | None) -> torch.Tensor:
         for attempt in attempts:
