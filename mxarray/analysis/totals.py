@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxarray.core.blocks import zero_past_groups
+from mxarray.core.blocks import holds_every_row, zero_past_groups
 from mxarray.core.groups import Groups
 from mxarray.core.tensor import Operand, QuantizedTensor
 from mxarray.formats import Request
@@ -64,7 +64,7 @@ def device_sums(x: torch.Tensor, request: Request, result: Operand, groups: Grou
     else:
         rows = groups.ends[-1].clamp(0, x.shape[-2])
         values = rows.float() * (x.numel() // x.shape[-2])
-        if x.is_cpu and rows == x.shape[-2]:
+        if holds_every_row(groups, x):
             groups = None
     x = zero_past_groups(x, groups).float().contiguous()
     if request.quantizer is None:

@@ -25,11 +25,15 @@ def zero_past_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
     return torch.where(past.view(*past.shape[:-2], *[1] * (x.ndim - past.ndim), *past.shape[-2:]), 0, x)
 
 
+def holds_every_row(groups: Groups, x: torch.Tensor) -> bool:
+    """False also where the host cannot tell for free."""
+    is_readable = x.is_cpu and not torch.compiler.is_compiling() and is_concrete(groups.ends)
+    return is_readable and groups.ends.ndim == 1 and groups.ends[-1:].tolist() == [x.shape[-2]]
+
+
 def within_groups(x: torch.Tensor, groups: Groups | None) -> torch.Tensor:
-    """`zero_past_groups`, or `x` itself where the host can see that the groups hold every row."""
-    if groups is not None and x.is_cpu and not torch.compiler.is_compiling() and is_concrete(groups.ends):
-        groups = None if groups.ends.ndim == 1 and groups.ends[-1:].tolist() == [x.shape[-2]] else groups
-    return zero_past_groups(x, groups)
+    """`zero_past_groups`, or `x` itself if it has nothing to clear."""
+    return x if groups is None or holds_every_row(groups, x) else zero_past_groups(x, groups)
 
 
 def blocks(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
