@@ -28,7 +28,9 @@ test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --quick
 
 # Not part of CI. These tests need only the `test` extra, and hold what depends on torch's internals.
-VERSION_TESTS ?= tests/core tests/cpu tests/files tests/releases tests/transforms tests/test_nn.py tests/test_projection.py
+# The file that is left out needs JAX, from the `dev` extra.
+VERSION_TESTS ?= tests/core tests/cpu tests/files tests/releases tests/transforms tests/test_nn.py tests/test_projection.py \
+	--ignore tests/transforms/test_against_jax.py
 
 test-versions: test-version-oldest test-version-newest
 
