@@ -210,6 +210,9 @@ def test_the_tiles_of_avx512_vnni_with_plain_instructions(left, right, monkeypat
     monkeypatch.setattr(packed_arithmetic, "_target", lambda: compiler.Target(_X86, "64 plain bytes", ""))
     monkeypatch.setattr(integers, "vector_bytes", lambda _: 64)
     monkeypatch.setattr(integers, "register_count", lambda _: 32)
-    x, w = varied(37, 100), varied(21, 100)
-    x[3] *= 2.0**-130
-    assert_right(mx.quantize(x, left), mx.quantize(w, right).mT)
+    x, w = varied(37, 300), varied(69, 300)
+    x[3], w[20], w[35] = x[3] * 2.0**-130, w[20] * 2.0**100, w[35] * 2.0**100
+    a, b = mx.quantize(x, left), mx.quantize(w, right)
+    assert_right(a, b.mT)
+    # A strip that needs float32 leaves the bits of the strip beside it alone.
+    assert_equal(product(a, b.mT)[:, 16:], product(a, b[16:].mT))

@@ -91,7 +91,7 @@ class InVectors(NamedTuple):
         return compiler.kernel(multiply.source, self.packing, dtype, _target())
 
     def scratch_bytes(self, height: int, width: int, depth: int) -> int:
-        return multiply.scratch_bytes(self.packing, height, width, depth)
+        return multiply.scratch_bytes(self.packing, height, width, depth, _target())
 
 
 class InAmx(NamedTuple):

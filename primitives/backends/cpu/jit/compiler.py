@@ -48,6 +48,9 @@ def host() -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if os.environ.get("ATEN_CPU_CAPABILITY") in ("avx2", "default"):
         features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
+    if features.get("avx512vnni"):
+        # On Intel, LLVM would split `vpdpwssd` to shorten a chain of sums. Ours are many, and overlap.
+        features["fast-dpwssd"] = True
     if triple.startswith(("aarch64", "arm64")):
         features.setdefault("dotprod", _has_dot_product(triple))
         # The kernels need only NEON. The CPU's name may imply SVE where the system has switched it off.

@@ -1,5 +1,8 @@
 """The kernel of a packed product in vector registers."""
 
+import functools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,21 +23,35 @@ SQUARE = LANES * LINE
 _UNROLL = 4
 
 
-def scratch_bytes(packing: Packing, height: int, width: int, depth: int) -> int:
+def _strips_across(target: Target) -> int:
+    """The right strips that are multiplied at a time.
+
+    A left value must serve two vectors, because Ice Lake multiplies twice as fast as it broadcasts.
+    """
+    return 2 if integers.vector_bytes(target) == LINE else 1
+
+
+def scratch_bytes(packing: Packing, height: int, width: int, depth: int, target: Target) -> int:
     """For tiles of this size, in multiples of `LANES`."""
-    sums = height * width * 4 if depth > packing.depth else SQUARE
+    across = _strips_across(target)
+    steps = height // LANES * -(-width // (across * LANES)) if depth > packing.depth else 1
+    sums = steps * across * SQUARE
     return (BAND + width) // LANES * (packing.strip_bytes + aside_bytes(packing)) + sums
 
 
 class _Squares:
-    """Adds the product of two strips to 16 x 16 sums in memory, some rows at a time in registers."""
+    """Adds a left strip times each right one to 16 x 16 sums in memory, some rows at a time in registers."""
 
     def __init__(self, k: Kernel, packing: Packing, target: Target) -> None:
         self.k, self.packing, self.target = k, packing, target
         self.size = integers.vector_bytes(target)
-        self.lanes, self.columns = self.size // 4, range(0, LINE, self.size)
-        most = (integers.register_count(target) - 2) // len(self.columns) - 1
+        self.lanes, self.across = self.size // 4, _strips_across(target)
+        most = (integers.register_count(target) - 2) // (self.across * LINE // self.size) - 1
         self.passes = -(-LANES // most)
+
+    def _vectors(self, lines: Iterable[Value]) -> list[Value]:
+        """The address of each vector in these lines."""
+        return [line + offset for line in lines for offset in range(0, LINE, self.size)]
 
     def _in_passes(self, height: Value, body: Any) -> None:
         """Emit `body(first row, row count)` over the rows. Passes of one count share their code."""
@@ -45,17 +62,17 @@ class _Squares:
                 with self.k.loop(start, height.min(stop), rows) as first:
                     body(first, rows)
 
-    def add_floats(self, sums: Value, left: Value, right: Value, height: Value, depth: Value) -> None:
-        k = self.k
+    def add_floats(
+        self, sums: Sequence[Value], left: Value, rights: Sequence[Value], height: Value, depth: Value
+    ) -> None:
+        k, vectors = self.k, self._vectors(rights)
 
         def some_rows(first: Value, rows: int) -> None:
-            places = [
-                [sums + (first + row) * LINE + column for column in self.columns] for row in range(rows)
-            ]
+            places = [self._vectors(square + (first + row) * LINE for square in sums) for row in range(rows)]
             totals = [[k.variable(k.load(place, F32, self.lanes)) for place in row] for row in places]
 
             def step(offset: Value) -> None:
-                parts = [k.load(right + offset + column, F32, self.lanes) for column in self.columns]
+                parts = [k.load(vector + offset, F32, self.lanes) for vector in vectors]
                 for row, of_row in enumerate(totals):
                     factor = k.load(left + first * 4 + offset + row * 4, F32).splat(self.lanes)
                     for total, part in zip(of_row, parts, strict=True):
@@ -83,7 +100,9 @@ class _Squares:
         # LLVM would otherwise regroup the additions, and run out of registers.
         return total.opaque() if self.target.has("avx2") else total
 
-    def add_integers(self, sums: Value, left: Value, right: Value, height: Value, depth: Value) -> None:
+    def add_integers(
+        self, sums: Sequence[Value], left: Value, rights: Sequence[Value], height: Value, depth: Value
+    ) -> None:
         k, packing = self.k, self.packing
         in_pairs = packing.size == strips.BYTES and integers.sums_bytes_in_pairs(self.target)
         scalar, end = (
@@ -93,14 +112,12 @@ class _Squares:
 
         def some_rows(first: Value, rows: int) -> None:
             with k.loop(LINE, LINE + end, packing.block_bytes) as block:
-                a, b = left + first * 4 + block, right + block
+                a, vectors = left + first * 4 + block, self._vectors([right + block for right in rights])
                 zero = k.constant(I8, 0, self.size)
-                starts = [
-                    k.load(b + LINE + c, I8, self.size) if packing.offset else zero for c in self.columns
-                ]
+                starts = [k.load(b + LINE, I8, self.size) if packing.offset else zero for b in vectors]
                 totals = [[start.view(scalar) for start in starts] for _ in range(rows)]
                 for line in range(packing.block_head, packing.block_bytes, LINE):
-                    parts = [k.load(b + line + column, I8, self.size) for column in self.columns]
+                    parts = [k.load(b + line, I8, self.size) for b in vectors]
                     for row, of_row in enumerate(totals):
                         factor = k.load(a + line + row * 4, F32).splat(self.lanes)
                         of_row[:] = [
@@ -108,29 +125,34 @@ class _Squares:
                         ]
                 for row, of_row in enumerate(totals):
                     row_scale = k.load(a + row * 4, F32)
-                    for column, total in zip(self.columns, of_row, strict=True):
-                        place = sums + (first + row) * LINE + column
+                    places = self._vectors(square + (first + row) * LINE for square in sums)
+                    for place, b, total in zip(places, vectors, of_row, strict=True):
                         total = integers.widened_pairs(self.target, total) if in_pairs else total
                         if packing.is_exact:
                             k.store(place, k.load(place, I32, self.lanes) + total)
                             continue
-                        scales, before = k.load(b + column, F32, self.lanes), k.load(place, F32, self.lanes)
+                        scales, before = k.load(b, F32, self.lanes), k.load(place, F32, self.lanes)
                         k.store(place, before.plus_product(total.to(F32) * row_scale, scales))
 
         self._in_passes(height, some_rows)
 
     def add_with_exceptions(
-        self, sums: Value, left: Strip, right: Strip, height: Value, depth: Value
+        self, sums: Sequence[Value], left: Strip, rights: Sequence[Strip], height: Value, depth: Value
     ) -> None:
-        k, count = self.k, left.entry_count + right.entry_count
-        with k.when(count <= exceptions.MOST):
-            self.add_integers(sums, left.start, right.start, height, depth)
-            if self.packing.size == strips.WORDS:
-                exceptions.add_products(k, sums, left, right)
-        with k.when(count > exceptions.MOST):
-            self.add_floats(
-                sums, left.floats(depth, self.packing.offset), right.floats(depth, 0), height, depth
-            )
+        """Each right strip has its own choice of arithmetic, so that its bits do not depend on the tiling."""
+        k, dropped = self.k, self.k.buffer(SQUARE)  # for the sums of a strip that chose the other
+        fits = [left.entry_count + right.entry_count <= exceptions.MOST for right in rights]
+        with k.when(functools.reduce(operator.or_, fits)):
+            kept = [fit.where(square, dropped) for fit, square in zip(fits, sums, strict=True)]
+            self.add_integers(kept, left.start, [right.start for right in rights], height, depth)
+        if self.packing.size == strips.WORDS:
+            for fit, square, right in zip(fits, sums, rights, strict=True):
+                with k.when(fit):
+                    exceptions.add_products(k, square, left, right)
+        with k.when(~functools.reduce(operator.and_, fits)):
+            kept = [fit.where(dropped, square) for fit, square in zip(fits, sums, strict=True)]
+            a, b = left.floats(depth, self.packing.offset), [right.floats(depth, 0) for right in rights]
+            self.add_floats(kept, a, b, height, depth)
 
 
 class _Product(Tiles):
@@ -146,37 +168,52 @@ class _Product(Tiles):
         return self.scratch + strip * self.packing.strip_bytes, self.aside + strip * aside_bytes(self.packing)
 
     def fill(self, tile: Tile) -> None:
-        k, packing = self.k, self.packing
+        k, packing, across = self.k, self.packing, self.squares.across
+        size, span = across * SQUARE, across * LANES
         with k.loop(0, tile.depth, packing.depth) as done:
-            depth = (tile.depth - done).min(packing.depth)
-            sums, step = k.variable(self.sums), (tile.depth > packing.depth).to(I64) * SQUARE
+            depth, is_last = (tile.depth - done).min(packing.depth), done + packing.depth >= tile.depth
+            sums, step = k.variable(self.sums), (tile.depth > packing.depth).to(I64) * size
             self.pack(1, tile, self._places(BAND // LANES), k.constant(I64, 0), tile.width, done, depth)
             with k.loop(0, tile.height, BAND) as band:
                 rows = (tile.height - band).min(BAND)
                 self.pack(0, tile, self._places(0), band, rows, done, depth)
-                with k.loop(0, rows, LANES) as row, k.loop(0, tile.width, LANES) as column:
+                with k.loop(0, rows, LANES) as row, k.loop(0, tile.width, span) as column:
                     out = tile.out + (band + row) * self.stride + column * self.dtype.itemsize
-                    is_last = done + depth >= tile.depth
-                    for offset in range(0, SQUARE, LINE):
+                    for offset in range(0, size, LINE):
                         k.prefetch(sums.value + step + offset)
                     with k.when(is_last), k.loop(0, LANES) as line:
-                        k.prefetch(out + line * self.stride + LANES * self.dtype.itemsize - 1)
+                        for end in range(LANES, span + 1, LANES):
+                            k.prefetch(out + line * self.stride + end * self.dtype.itemsize - 1)
                     with k.when(done.equals(0)):
-                        k.store(sums.value, k.constant(I8, 0, SQUARE))
-                    places = self._places(row // LANES), self._places((BAND + column) // LANES)
-                    (left, _), (right, _) = places
-                    if packing.size == strips.FLOATS:
-                        self.squares.add_floats(sums.value, left, right, rows - row, depth)
-                    elif packing.is_exact:
-                        self.squares.add_integers(sums.value, left, right, rows - row, depth)
-                    else:
-                        a, b = (Strip(k, packing, *each) for each in places)
-                        self.squares.add_with_exceptions(sums.value, a, b, rows - row, depth)
-                    with k.when(is_last):
+                        k.store(sums.value, k.constant(I8, 0, size))
+                    left = row // LANES
+                    # Past the tile's edge, the last strip is multiplied again and its sums are dropped.
+                    rights = [
+                        (BAND + (column + first).min(tile.width - 1)) // LANES
+                        for first in range(0, span, LANES)
+                    ]
+                    self._add(sums.value, left, rights, rows - row, depth)
+                    with k.when(is_last), k.loop(0, (tile.width - column).min(span), LANES) as first:
                         self._write(
-                            out, sums.value, left, right, (rows - row).min(LANES), tile.width - column
+                            out + first * self.dtype.itemsize,
+                            sums.value + first * LINE,
+                            self._places(left)[0],
+                            self._places((BAND + column + first) // LANES)[0],
+                            (rows - row).min(LANES),
+                            tile.width - column - first,
                         )
                     sums.value += step
+
+    def _add(self, sums: Value, left: Value, rights: Sequence[Value], height: Value, depth: Value) -> None:
+        """`left` and `rights` are the numbers of strips."""
+        packing, places = self.packing, [self._places(strip) for strip in (left, *rights)]
+        squares = [sums + number * SQUARE for number in range(len(rights))]
+        if aside_bytes(packing):
+            a, *b = (Strip(self.k, packing, *each) for each in places)
+            self.squares.add_with_exceptions(squares, a, b, height, depth)
+        else:
+            add = self.squares.add_integers if packing.is_exact else self.squares.add_floats
+            add(squares, places[0][0], [start for start, _ in places[1:]], height, depth)
 
     def _write(self, out: Value, sums: Value, left: Value, right: Value, height: Value, width: Value) -> None:
         k, dtype = self.k, self.dtype
