@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 _PAGE = Path(__file__).with_name("performance.md")
 _TICKS = [0.25, 0.5, 1, 2, 4, 8]
-_COLUMNS = [(3, -0.25, "tab:blue"), (4, 0.0, "tab:orange"), (5, 0.25, "tab:green")]
+_COLUMNS = [(3, -0.3, "tab:blue"), (4, -0.1, "tab:orange"), (5, 0.1, "tab:green"), (6, 0.3, "tab:purple")]
 
 
 def _table() -> list[list[str]]:
@@ -38,7 +38,7 @@ def chart() -> Figure:
     axes.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
     axes.minorticks_off()
     axes.grid(color="0.9")
-    figure.legend(loc="outside upper right", ncols=4, frameon=False)
+    figure.legend(loc="outside upper right", ncols=5, frameon=False)
     return figure
 
 
